@@ -1,0 +1,29 @@
+"""An engine's settings."""
+
+from dataclasses import dataclass, field
+
+from baton.backends import BackendName
+from baton.backends.base import Quantize
+from baton.request.commands import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str  # a hub name, a folder or a .gguf file
+    name: str = "engine-0"  # unique within `folder`, and the same after a restart
+    role: Role = "both"  # advice to routers: every engine can do everything
+    quantize: Quantize = "none"
+    backend: BackendName = "auto"
+    device: str | None = None
+    threads: int | None = None
+    context: int | None = None  # None takes the model's
+    kv_tokens: int | None = None  # None takes this engine's share of the free memory
+    memory_shares: int = 1  # how many engines share this device's memory
+    step_tokens: int | None = None  # None takes the backend's
+    max_running: int = 256
+    max_waiting: int = 1024
+    folder: str | None = None  # private to the command: KV sockets and updated weights. None makes a temporary one
+    cluster_key: str | None = field(default=None, repr=False)  # with it, KV also moves between hosts
+    advertise_host: str | None = None  # where other hosts reach this one; None keeps KV on loopback
+    trusted_network: bool = False
+    lease_seconds: float = 30.0

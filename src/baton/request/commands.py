@@ -1,0 +1,206 @@
+"""What a front end asks of an engine, and the answers.
+
+An engine obeys one front end's commands in order. A command with an `id` gets exactly one reply with that id:
+the one named in its docstring, or `Failed`. The sender chooses ids, and never reuses one.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from baton.request.events import Failed, Started, Tokens
+from baton.request.generation import Request
+
+Role = Literal["both", "prefill", "decode"]
+EngineState = Literal["serving", "paused", "draining"]
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True):
+    """Laid out like the events, so that commands and replies each decode as one union."""
+
+
+class Lease(Struct, frozen=True):
+    """Room in one engine for the KV of token positions [begin, end). Whoever has it may fill that room."""
+
+    name: str
+    secret: str
+    addresses: list[str]  # of the receiver's KV sockets
+    fingerprint: str
+    begin: int  # the receiver has all before this already; begin == end leaves nothing to send
+    end: int
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """Constant until the weights change."""
+
+    name: str
+    model: str
+    role: Role
+    fingerprint: str
+    weight_version: int
+    backend: str  # for people, such as "cpu, avx2, 2 threads"
+    context: int  # bounds len(prompt) + max_tokens, and never exceeds kv_tokens
+    kv_tokens: int
+    vocab_size: int  # ids from here on are refused
+    eos_token_ids: list[int]
+    files: dict[str, str]  # the checkpoint's tokenizer, template and generation files, by name
+
+
+class EngineStatus(Struct, frozen=True, kw_only=True):
+    """Counted over all of an engine's front ends. The step loop answers, so an answer shows that steps advance."""
+
+    state: EngineState
+    fingerprint: str
+    weight_version: int
+    running: int
+    waiting: int
+    leases: int
+    pages: int
+    pages_in_use: int  # held by requests or leases
+    pages_cached: int  # idle, and kept for their prefix
+    # Totals since the engine started.
+    steps: int
+    preemptions: int
+    computed_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    kv_sent_tokens: int
+    kv_received_tokens: int
+
+
+class Generate(Message, frozen=True):
+    """Each request gets its own events. They are admitted together: if one is refused, all get that `Failed`.
+
+    A full queue refuses with `Overloaded`, but never a request that is under way (it has output or a lease).
+    """
+
+    requests: list[Request]
+    leases: list[str] = []  # names of leases that end here, keeping what arrived; unknown ones are ignored
+
+
+class Cancel(Message, frozen=True):
+    """Ends a live request (with finish "cancelled") or `RemoteSend` (with `Failed`). It has no reply of its own."""
+
+    id: str
+
+
+class PrepRecv(Message, frozen=True):
+    """Reserve room for the KV of `tokens`: `Reserved`, or at once `Overloaded` (no room) or `Conflict` (name taken)."""
+
+    id: str
+    name: str
+    tokens: list[int]  # (prompt + output)[:end]
+
+
+class RemoteSend(Message, frozen=True):
+    """Compute the KV of `tokens` and send it from position `begin` on. `Done` once the receiver holds it."""
+
+    id: str
+    tokens: list[int]  # (prompt + output)[:end]
+    begin: int
+    lease: Lease
+
+
+class Release(Message, frozen=True):
+    """End a lease, if it is live. What finished sends brought stays cached. `Done`."""
+
+    id: str
+    name: str
+
+
+class Drain(Message, frozen=True):
+    """End live requests with `Draining` and refuse new ones, until `Resume`. `RemoteSend` still works. `Done`."""
+
+    id: str
+
+
+class Pause(Message, frozen=True):
+    """Start no request until `Resume`; new ones wait in the queue. `Done` once nothing runs."""
+
+    id: str
+    finish_running: bool = True  # otherwise running requests stand still
+
+
+class Resume(Message, frozen=True):
+    """Undo `Pause` and `Drain`. `Done`."""
+
+    id: str
+
+
+class UploadWeights(Message, frozen=True):
+    """The next piece of one safetensors file, for `StageWeights`. Offset 0 begins a new file. `Done`."""
+
+    id: str
+    offset: int
+    data: bytes
+
+
+class StageWeights(Message, frozen=True):
+    """Check and load new weights beside the old ones, which go on serving. `Done`."""
+
+    id: str
+    folder: str | None = None  # on the engine's host, free to change after the reply; None takes the uploaded file
+
+
+class UpdateWeights(Message, frozen=True):
+    """Serve the staged weights. `Described`, with the new fingerprint. A paused engine stays paused."""
+
+    id: str
+    version: int
+    finish_running: bool = True  # otherwise running requests go on under the new weights, and say `Started` again
+
+
+class DiscardWeights(Message, frozen=True):
+    """Forget uploaded and staged weights, because another engine refused them. `Done`."""
+
+    id: str
+
+
+class GetInfo(Message, frozen=True):
+    """`Described`."""
+
+    id: str
+
+
+class GetStatus(Message, frozen=True):
+    """`Measured`."""
+
+    id: str
+
+
+class Done(Message, frozen=True):
+    id: str
+
+
+class Reserved(Message, frozen=True):
+    id: str
+    lease: Lease
+
+
+class Described(Message, frozen=True):
+    id: str
+    info: EngineInfo
+
+
+class Measured(Message, frozen=True):
+    id: str
+    status: EngineStatus
+
+
+Command = (
+    Generate
+    | Cancel
+    | PrepRecv
+    | RemoteSend
+    | Release
+    | Drain
+    | Pause
+    | Resume
+    | UploadWeights
+    | StageWeights
+    | UpdateWeights
+    | DiscardWeights
+    | GetInfo
+    | GetStatus
+)
+Reply = Started | Tokens | Failed | Done | Reserved | Described | Measured
