@@ -1,0 +1,130 @@
+"""Request bodies: bytes to JSON to typed values, with errors that name the field."""
+
+import json
+import math
+import re
+import zlib
+from email.message import Message
+from typing import Any, NoReturn
+
+import msgspec
+
+from baton.request.errors import InvalidRequest, TooLarge
+
+MAX_NESTING = 64
+
+_CONTAINERS = frozenset({dict, list})
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_VALIDATION = re.compile(r"(?P<reason>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+def too_large(limit: int) -> TooLarge:
+    return TooLarge(f"The request body is larger than the limit of {limit} bytes.")
+
+
+def decompress(raw: bytes, encoding: str, limit: int) -> bytes:
+    """Undo a Content-Encoding, producing at most `limit` bytes."""
+    if encoding.lower() in ("", "identity"):
+        return raw
+    if encoding.lower() not in ("gzip", "x-gzip", "deflate"):
+        raise InvalidRequest(f"Content-Encoding {encoding!r} is not supported. Use gzip or none.")
+    try:
+        plain = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(raw, limit + 1)
+    except zlib.error as error:
+        raise InvalidRequest(f"The request body is not valid {encoding}: {error}.") from None
+    if len(plain) > limit:
+        raise too_large(limit)
+    return plain
+
+
+def parse_json(raw: bytes, content_type: str = "") -> Any:
+    """The media type is not checked, since `curl -d` calls every body a form."""
+    try:
+        try:
+            value = msgspec.json.decode(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            value = _parse_leniently(_to_text(raw, content_type))
+    except RecursionError:
+        raise _too_deep() from None
+    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
+        _check_nesting(value)
+    return value
+
+
+def convert(value: Any, to: Any) -> Any:
+    """In a struct, null is the same as absent, and `"16"` and `16.0` are the same as `16`."""
+    if to is Any:
+        return value
+    if isinstance(to, type) and issubclass(to, msgspec.Struct):
+        if not isinstance(value, dict):
+            raise InvalidRequest("The request body must be a JSON object.")
+        value = {key: item for key, item in value.items() if item is not None}
+    try:
+        return msgspec.convert(value, to, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _name_field(str(error)) from None
+
+
+def _to_text(raw: bytes, content_type: str) -> str:
+    header = Message()
+    header["content-type"] = content_type
+    encoding = json.detect_encoding(raw)  # UTF-16 and byte order marks, as PowerShell and Notepad write
+    if encoding == "utf-8":
+        encoding = header.get_content_charset(encoding)
+    try:
+        return raw.decode(encoding)
+    except (LookupError, ValueError) as error:
+        raise InvalidRequest(
+            f"The request body cannot be read as text: {error}. Send UTF-8, or name the charset in Content-Type."
+        ) from None
+
+
+def _parse_leniently(text: str) -> Any:
+    """Take what has only one meaning: raw line breaks and tabs in strings, and the quotes that cmd.exe leaves on."""
+    if not (bare := text.strip()):
+        raise InvalidRequest("The request body is empty. Send a JSON object.")
+    if bare[0] == bare[-1] == "'":
+        text = bare[1:-1]
+    try:
+        value = json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=_finite)
+    except InvalidRequest:
+        raise
+    except ValueError as error:
+        hint = "" if '"' in text else " It has no double quotes; if a shell removed them, send a file: -d @body.json."
+        raise InvalidRequest(f"The request body is not valid JSON: {error}.{hint}") from None
+    # JavaScript cuts strings inside an emoji, and no tokenizer takes half of one.
+    return json.loads(_LONE_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+
+
+def _finite(literal: str) -> float:
+    return value if math.isfinite(value := float(literal)) else _refuse_number(literal)
+
+
+def _refuse_number(literal: str) -> NoReturn:
+    raise InvalidRequest(f"The request body is not valid JSON: {literal[:40]} is not a finite number.")
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value] if type(value) in _CONTAINERS else []
+    for _ in range(MAX_NESTING):
+        groups = (node.values() if type(node) is dict else node for node in level)
+        nested = (group for group in groups if not _CONTAINERS.isdisjoint(map(type, group)))
+        level = [child for group in nested for child in group if type(child) in _CONTAINERS]
+    if level:
+        raise _too_deep()
+
+
+def _too_deep() -> InvalidRequest:
+    return InvalidRequest(f"The request body is nested deeper than the limit of {MAX_NESTING} levels.")
+
+
+def _name_field(message: str) -> InvalidRequest:
+    parts = _VALIDATION.fullmatch(message)
+    assert parts is not None
+    reason, path = parts["reason"][:200], parts["path"]
+    if missing := _MISSING.fullmatch(reason):
+        path = f"{path}.{missing[1]}" if path else missing[1]
+        return InvalidRequest(f"`{path}` is required.", path)
+    reason = reason[0].lower() + reason[1:]
+    return InvalidRequest(f"`{path}`: {reason}." if path else f"The request body: {reason}.", path or None)
