@@ -1,0 +1,28 @@
+"""Finds and reads models: safetensors (plain or GPTQ) and GGUF, from a folder, a file or the hub.
+
+Front ends only need `read_text_files`, so nothing here imports numpy until weights are asked for.
+"""
+
+from typing import TYPE_CHECKING
+
+from baton.checkpoints.locate import locate
+from baton.checkpoints.text_files import TextFiles, text_files_in
+
+if TYPE_CHECKING:
+    from baton.checkpoints.checkpoint import Checkpoint
+
+__all__ = ["TextFiles", "open_checkpoint", "read_text_files"]
+
+
+def open_checkpoint(model: str) -> "Checkpoint":
+    """`model` is a folder, a .gguf file, a hub name or `name:file.gguf`. Tensors are read when asked for."""
+    path = locate(model, weights=True)
+    from baton.checkpoints.folder import open_folder
+
+    return open_folder(model, path)
+
+
+def read_text_files(model: str) -> TextFiles:
+    """The tokenizer and chat template alone. Only a GGUF file's weights are downloaded for them."""
+    path = locate(model, weights=False)
+    return text_files_in(path)
