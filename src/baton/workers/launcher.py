@@ -1,0 +1,65 @@
+"""What to run, and what a supervisor needs from whoever runs it."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from baton.workers.context import Report
+
+
+@dataclass(frozen=True)
+class Worker:
+    """`target` is "module:function", called as `function(config, context)` in a fresh process."""
+
+    name: str
+    target: str
+    config: object = None  # pickled
+    restart: bool = True
+    stall_timeout: float | None = 60  # it is killed if it has been ready, but has not beaten, for this long
+    on_ray: bool = False  # if the supervisor has a cluster
+    cpus: float = 0  # to reserve on Ray
+    gpus: float = 0
+    env: Mapping[str, str] = field(default_factory=dict)
+    sockets: Sequence[socket.socket] = ()  # shared with it as `Context.sockets`; not on Ray
+
+
+class Process(ABC):
+    """One life of a worker. No method waits for it."""
+
+    label: str  # for the log, such as "pid 4242"
+    descriptors: Sequence[int] = ()  # one turns readable when there is news
+
+    @abstractmethod
+    def ask(self) -> None:
+        """Ask for a report."""
+
+    @abstractmethod
+    def reports(self) -> list[Report]:
+        """Those that have come since the last call."""
+
+    @abstractmethod
+    def ended(self) -> str | None:
+        """How, once it has and its last report has been taken."""
+
+    def working(self) -> bool:
+        """Whether it has used the CPU since the last call: native code that holds the GIL also silences reports."""
+        return False
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+
+class Launcher(ABC):
+    @abstractmethod
+    def place(self, workers: Sequence[Worker]) -> list[str]:
+        """Find room for the workers, and return the address at which each is to listen."""
+
+    @abstractmethod
+    def launch(self, worker: Worker, address: str, restarts: int) -> Process: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

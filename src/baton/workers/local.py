@@ -1,0 +1,117 @@
+"""Workers as children of this process. The other side of the two pipes is in `__main__`."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import Connection as Pipe
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from baton.wire import Codec
+from baton.workers.context import Report
+from baton.workers.launcher import Launcher, Process, Worker
+
+ASK, STOP = b"ask", b"stop"
+REPORTS = Codec[Report](Report, inline_bytes=sys.maxsize)
+
+
+class Orders(NamedTuple):
+    """The first message to a child."""
+
+    target: str
+    config: bytes  # unpickled once `path` is in force
+    path: list[str]
+    address: str
+    restarts: int
+    sockets: list[int]
+    die_with_thread: bool
+
+
+class LocalLauncher(Launcher):
+    def __init__(self) -> None:
+        # Only this user can enter the folder. A socket's path holds about 100 bytes, so a long TMPDIR is passed over.
+        short = len(os.fsencode(tempfile.gettempdir())) < 60
+        self.folder = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
+
+    def place(self, workers: Sequence[Worker]) -> list[str]:
+        return [f"ipc://{self.folder / worker.name}" for worker in workers]
+
+    def launch(self, worker: Worker, address: str, restarts: int) -> Process:
+        return _Child(worker, address, restarts)
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class _Child(Process):
+    """Not `multiprocessing`'s spawn, which imports the main module again and adds a tracker process."""
+
+    def __init__(self, worker: Worker, address: str, restarts: int) -> None:
+        sockets = [shared.fileno() for shared in worker.sockets]
+        lasting = threading.current_thread() is threading.main_thread()
+        orders = Orders(worker.target, pickle.dumps(worker.config), sys.path, address, restarts, sockets, lasting)
+        (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
+        self._orders, self._reports = Pipe(our_output, readable=False), Pipe(our_input, writable=False)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "baton.workers", worker.name, str(their_input), str(their_output)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[their_input, their_output, *sockets],
+                env={**os.environ, **worker.env},
+            )
+        finally:
+            os.close(their_input)
+            os.close(their_output)
+        self._asked = False
+        self._cpu_seconds = 0.0
+        self.label = f"pid {self._process.pid}"
+        self.descriptors = [our_input]
+        self._send(pickle.dumps(orders))
+
+    def ask(self) -> None:
+        if not self._asked:  # one question at a time, so that a stopped child's pipe never fills
+            self._asked = True
+            self._send(ASK)
+
+    def reports(self) -> list[Report]:
+        reports = []
+        try:
+            while self.descriptors and self._reports.poll():
+                reports.append(REPORTS.decode([self._reports.recv_bytes()]))
+                self._asked = False
+        except (EOFError, OSError):
+            self.descriptors = []
+        return reports
+
+    def ended(self) -> str | None:
+        if (code := self._process.poll()) is None or (self.descriptors and self._reports.poll()):
+            return None
+        self.descriptors = []
+        self._orders.close()
+        self._reports.close()
+        return f"exited with status {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
+
+    def working(self) -> bool:
+        before = self._cpu_seconds
+        with contextlib.suppress(psutil.Error):
+            self._cpu_seconds = sum(psutil.Process(self._process.pid).cpu_times()[:2])
+        return self._cpu_seconds > before
+
+    def stop(self) -> None:
+        self._send(STOP)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # it has ended, which `ended` tells
+            self._orders.send_bytes(message)
