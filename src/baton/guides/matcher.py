@@ -1,0 +1,110 @@
+"""A compiled guide at one position. llguidance reports errors as a mask that allows only EOS; here they raise."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.guides.grammar import describe, to_grammar
+from baton.guides.vocabulary import Vocabulary
+from baton.request.errors import InvalidRequest
+from baton.request.generation import GuideSource
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class Matcher:
+    """Its state depends only on the source and the ids so far, whether they were stepped or replayed."""
+
+    def __init__(self, matcher: "LLMatcher", vocabulary: Vocabulary) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._mask: NDArray[np.int32] | None = None
+        self.ended = False  # EOS has come; from then on only EOS is allowed
+
+    @classmethod
+    def compile(cls, source: GuideSource, vocabulary: Vocabulary) -> "Matcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        grammar = to_grammar(source, vocabulary.forces_tokens)
+        matcher = LLMatcher(
+            vocabulary.for_llguidance, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+        )
+        compiled = cls(matcher, vocabulary)
+        compiled._mask = compiled._compute_mask()  # some faults show only now
+        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+            for part in source.parts:
+                cls.compile(part, vocabulary)  # an error from the part at fault names it
+            raise InvalidRequest(f"{describe(source)} cannot be used: {_one_line(problem)}")
+        return compiled
+
+    def copy(self) -> "Matcher":
+        twin = Matcher(self._matcher.deep_copy(), self._vocabulary)
+        twin._mask, twin.ended = self._mask, self.ended
+        return twin
+
+    def mask(self) -> NDArray[np.int32]:
+        """Bit t % 32 of word t // 32 allows token t. The array is read-only, and at least one bit is set."""
+        if self._mask is None:
+            mask = self._compute_mask()
+            self._raise_if_failed()
+            self._mask = mask
+        return self._mask
+
+    def allows(self, token_id: int) -> bool:
+        return 0 <= token_id < len(self._vocabulary.tokens) and bool(self.mask()[token_id // 32] >> token_id % 32 & 1)
+
+    def forced(self) -> int | None:
+        """The next token, if the mask allows exactly one."""
+        mask = self.mask()
+        if np.count_nonzero(mask) != 1:
+            return None
+        index = int(mask.nonzero()[0][0])
+        word = int(mask[index]) & 0xFFFFFFFF
+        return index * 32 + word.bit_length() - 1 if word.bit_count() == 1 else None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.ended or self._matcher.is_accepting()
+
+    def advance(self, token_id: int) -> None:
+        """A token that is not allowed raises, and changes nothing."""
+        if not self.allows(token_id):
+            raise InvalidRequest(f"the guide does not allow token {token_id} here")
+        if token_id in self._vocabulary.eos_ids and self.is_complete:
+            self.ended = True
+        else:
+            self._matcher.consume_token(token_id)
+            self._raise_if_failed()
+        self._mask = None
+
+    def replay(self, token_ids: Sequence[int]) -> None:
+        """Like `advance` for each, without computing their masks. After an error the matcher is spent."""
+        text = len(token_ids)
+        while text and token_ids[text - 1] in self._vocabulary.eos_ids:
+            text -= 1
+        if text:
+            known = min(token_ids) >= 0 and max(token_ids) < len(self._vocabulary.tokens)
+            if not (known and self._matcher.consume_tokens(list(token_ids[:text]))):
+                raise InvalidRequest("the tokens generated so far do not follow the guide")
+            self._mask = None
+        for token_id in token_ids[text:]:
+            self.advance(token_id)
+
+    def _compute_mask(self) -> NDArray[np.int32]:
+        words = (len(self._vocabulary.tokens) + 31) // 32
+        if not self.ended:
+            return np.frombuffer(self._matcher.compute_bitmask(), np.int32, words)
+        bits = np.zeros(words * 32, np.bool_)
+        bits[self._vocabulary.eos_ids] = True
+        return np.frombuffer(np.packbits(bits, bitorder="little").tobytes(), np.int32)
+
+    def _raise_if_failed(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequest(f"the guide cannot go on: {_one_line(self._matcher.get_error())}")
+
+
+def _one_line(message: str) -> str:
+    return " ".join(message.split())[:500]

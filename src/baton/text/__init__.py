@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizer, chat template, detokenizer, stop strings and tool-call formats."""
