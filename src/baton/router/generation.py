@@ -1,0 +1,195 @@
+"""A client request's choices, each carried through as many attempts as it takes."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from baton.request.errors import BatonError, Draining, EngineLost, Overloaded, Unavailable
+from baton.request.events import Event, Started, Tokens
+from baton.request.generation import Request
+from baton.router.engine import Attempt, Engine
+from baton.router.fleet import Fleet
+from baton.router.member import log
+from baton.router.metrics import FAILOVERS, MIGRATIONS
+from baton.router.permits import Ticket
+from baton.router.pool import Pool
+from baton.router.strategies import Events, Strategy
+from baton.router.waits import Mailbox, Tripwire
+
+# A request may itself be what kills engines, so its attempts are capped twice.
+MAX_ATTEMPTS = 12
+MAX_FRUITLESS_LOSSES = 3  # engines lost with no new token in between
+FULL_ENGINE_PAUSE = 0.25  # seconds before a request under way tries a full engine again
+
+
+class Generation:
+    """Yields lists of the events that are ready, until every choice has finished. Raises `BatonError`."""
+
+    def __init__(self, requests: Sequence[Request], strategy: Strategy, fleet: Fleet, patient: bool) -> None:
+        self.engines: list[str] = []  # names of those that have worked on it, in order
+        self._outbox: Mailbox[Event | None] = Mailbox()  # None says that a choice has ended
+        self._error: BatonError | None = None
+        self._delivered = False
+        self._strategy, self._fleet, self._ticket = strategy, fleet, Ticket(patient=patient)
+        self._tasks = {request.id: fleet.spawn(self._run(request)) for request in requests}
+        self._ended = 0
+        self._cancelled: set[str] = set()
+        for task in self._tasks.values():
+            task.add_done_callback(lambda _: self._outbox.put(None))
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> list[Event]:
+        while self._ended < len(self._tasks) and not self._error:
+            items = await self._outbox.take()
+            events = [item for item in items if item is not None]
+            self._ended += len(items) - len(events)
+            if self._cancelled:
+                events = [event for event in events if event.id not in self._cancelled]
+            # Choices are admitted together: while nothing has gone out, one's refusal comes before another's events.
+            if events and (self._delivered or not self._error):
+                self._delivered = True
+                return events
+        if self._error:
+            raise self._error
+        raise StopAsyncIteration
+
+    def cancel(self, request_id: str) -> None:
+        """Stop one choice. No more of its events come."""
+        self._cancelled.add(request_id)
+        if not self._tasks[request_id].cancelling():
+            self._tasks[request_id].cancel()
+
+    def close(self) -> None:
+        for request_id in self._tasks:
+            self.cancel(request_id)
+
+    def hand_back(self) -> None:
+        """End with `Draining`. The engine keeps the KV cached."""
+        self._fail(Draining("the server is shutting down"))
+
+    async def _run(self, request: Request) -> None:
+        try:
+            await _Choice(request, self).run()
+        except BatonError as error:
+            self._fail(error)
+        except Exception as error:
+            log.exception("the strategy failed")
+            self._fail(BatonError(f"the strategy failed: {type(error).__name__}: {error}"))
+
+    def _fail(self, error: BatonError) -> None:
+        self._error = self._error or error
+        for task in self._tasks.values():
+            if task is not asyncio.current_task() and not task.cancelling():
+                task.cancel()
+
+
+class _Choice:
+    """One request and the ids that it has so far, which is all that another engine needs to go on."""
+
+    def __init__(self, request: Request, generation: Generation) -> None:
+        self._request, self._generation, self._fleet = request, generation, generation._fleet
+        self._output = list(request.output)
+        self._fingerprint: str | None = None  # of the engine that started it last
+        self._finished = False
+        self._failed_on: set[str] = set()
+        self._drained: tuple[Engine, str] | None = None  # who still has its KV, and under which id
+
+    async def run(self) -> None:
+        fruitless = 0
+        try:
+            for number in range(1, MAX_ATTEMPTS + 1):
+                before = len(self._output)
+                try:
+                    return await self._attempt()
+                except (EngineLost, Draining, Overloaded) as error:
+                    if self._finished:
+                        return None
+                    if isinstance(error, Overloaded) and not self._generation._delivered:
+                        raise
+                    fruitless = (fruitless if len(self._output) == before else 0) + isinstance(error, EngineLost)
+                    if fruitless == MAX_FRUITLESS_LOSSES or number == MAX_ATTEMPTS:
+                        raise Unavailable(f"gave up after {number} attempts; the last: {error.message}") from None
+                    await self._before_retry(error)
+        finally:
+            self._let_go()
+        return None
+
+    async def _before_retry(self, error: BatonError) -> None:
+        if isinstance(error, Overloaded):
+            await asyncio.sleep(FULL_ENGINE_PAUSE)
+        elif not (self._generation._ticket.patient or any(engine.state == "up" for engine in self._engines())):
+            raise error
+        else:
+            (MIGRATIONS if isinstance(error, Draining) else FAILOVERS).inc()
+
+    async def _attempt(self) -> None:
+        # Under a fresh id, an engine that comes back to life cannot add the tokens of an earlier attempt.
+        request = replace(
+            self._request,
+            id=f"{self._request.id}~{secrets.token_hex(4)}",
+            output=list(self._output),
+            prompt_logprobs=self._request.prompt_logprobs and self._fingerprint is None,
+        )
+        attempt = Attempt(Tripwire(), self._generation.engines)
+        pool = Pool(request, attempt, self._engines, self._fleet.queue, self._generation._ticket, self._unsuitability)
+        strategy = partial(self._migrate, attempt=attempt) if self._drained else self._generation._strategy
+        try:
+            async with attempt.tripwire, contextlib.aclosing(strategy(request, pool)) as events:
+                await self._relay(events)
+        except EngineLost:
+            self._failed_on.update(engine.name for engine in self._engines() if engine.state != "up")
+            raise
+        finally:
+            pool.release_all()
+            for engine, name in attempt.leases.items():
+                self._fleet.spawn(engine.end_lease(name))
+            if attempt.drained_from:
+                self._drained = attempt.drained_from, request.id
+                if self._fingerprint is None:  # it had not started, so there is nothing to fetch
+                    self._let_go()
+
+    async def _relay(self, events: Events) -> None:
+        request_id, output, put = self._request.id, self._output, self._generation._outbox.put
+        async for event in events:
+            if self._finished:
+                raise BatonError("the strategy yielded an event after the request had finished")
+            if type(event) is Tokens:
+                output += event.token_ids
+                self._finished = event.finish is not None
+                put(Tokens(request_id, event.token_ids, event.logprobs, event.finish))
+            elif type(event) is Started:
+                self._fingerprint = event.fingerprint
+                put(replace(event, id=request_id))
+            else:
+                raise BatonError(f"the strategy yielded a {type(event).__name__}, which is not an engine's event")
+        if not self._finished:
+            raise BatonError("the strategy ended before the request had finished")
+
+    async def _migrate(self, request: Request, pool: Pool, attempt: Attempt) -> Events:
+        """The strategy after a drain: any other engine takes the request, and its KV."""
+        assert self._drained
+        source, target = self._drained[0], await pool.pick()
+        if source is not target:
+            await source.send_kv(request, await target.prep_recv(request), attempt)
+        self._let_go()
+        async for event in target.start_generate(request):
+            yield event
+
+    def _let_go(self) -> None:
+        if self._drained:
+            (source, request_id), self._drained = self._drained, None
+            source.let_go(request_id)
+
+    def _engines(self) -> list[Engine]:
+        return self._fleet.serving(self._request.model)
+
+    def _unsuitability(self, engine: Engine) -> tuple[bool, bool]:
+        """Only the same fingerprint promises the same answer."""
+        foreign = engine.info is not None and self._fingerprint not in (None, engine.info.fingerprint)
+        return foreign, engine.name in self._failed_on
