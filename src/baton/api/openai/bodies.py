@@ -1,0 +1,105 @@
+"""Request bodies. Fields that are not named here are ignored, unless `unsupported` knows them."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from baton.frontend import Conversation, Options
+from baton.frontend.options import CommonOptions
+from baton.request.generation import GuideSource
+
+Schema = dict[str, Any] | bool | str  # a string holds the schema as JSON
+
+
+class NamedSchema(Struct):
+    schema: Schema
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    schema: Schema | None = None  # where llama.cpp's clients put it
+
+
+class StructuredOutputs(Struct):
+    json: Schema | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(CommonOptions, kw_only=True):
+    model: str | None = None
+    max_completion_tokens: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    def options(self, **particular: Any) -> Options:
+        common = {name: getattr(self, name) for name in CommonOptions.__struct_fields__}
+        return Options(**common | particular)
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: int | bool | None = None
+    add_special_tokens: bool = True
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    def conversation(self, guide: GuideSource | None = None) -> Conversation:
+        variables = {name: value for name in ("reasoning_effort", "documents") if (value := getattr(self, name))}
+        return Conversation(
+            messages=self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            guide=guide,
+            template_kwargs=variables | self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=self.add_special_tokens,
+        )
+
+
+class TokenizeBody(Struct, kw_only=True):
+    """Takes `prompt`, or `messages` with the other fields of a chat request."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    tokens: list[int]

@@ -1,0 +1,119 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Iterator
+
+from baton.api.endpoint import Call
+from baton.api.openai.bodies import ChatBody
+from baton.api.openai.guided import guide_of
+from baton.api.openai.logprobs import chat_logprobs
+from baton.api.openai.replies import (
+    ChatChoice,
+    ChatChunk,
+    ChatChunkChoice,
+    ChatCompletion,
+    ChatMessage,
+    FunctionCall,
+    Reply,
+    ToolCall,
+)
+from baton.api.openai.unsupported import refuse_unsupported, unsupported
+from baton.api.openai.writer import Writer, token_limit
+from baton.api.responses import Stream
+from baton.frontend import Choice, Frontend, Frontends, Run, Update
+from baton.frontend.options import MAX_TOP_LOGPROBS, check_range
+from baton.request.errors import InvalidRequest
+from baton.text.tools import CallArguments, CallStarted, Content, Reasoning
+
+
+async def chat(frontends: Frontends, call: Call) -> Reply | Stream:
+    body: ChatBody = call.body
+    refuse_unsupported(call.json)
+    if call.json.get("echo"):
+        raise unsupported("echo", "Only /v1/completions echoes its prompt.")
+    check_range("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    options = body.options(max_tokens=token_limit(body), logprobs=body.top_logprobs if body.logprobs else None)
+    frontend = await frontends.get(body.model)
+    prompt = await frontend.chat_prompt(body.conversation(guide_of(body)))
+    return await _ChatWriter(call, frontend, frontend.generate([prompt], options)).respond()
+
+
+class _ChatWriter(Writer):
+    id_prefix = "chatcmpl"
+    chunk_type = ChatChunk
+
+    def __init__(self, call: Call, frontend: Frontend, run: Run) -> None:
+        super().__init__(call, frontend, run)
+        self._chat: ChatBody = call.body
+        self._opened = False
+
+    def whole(self) -> ChatCompletion:
+        first = self.run.choices[0]
+        reply: ChatCompletion = self.envelope(ChatCompletion, first, list(map(self._whole_choice, self.run.choices)))
+        if self._chat.return_token_ids:
+            reply.prompt_token_ids = first.prompt.token_ids
+        return reply
+
+    def chunks(self, update: Update) -> Iterator[ChatChunk]:
+        choice, body = update.choice, self._chat
+        if not self._opened:
+            self._opened = True
+            yield from self._openings(choice)
+        if update.deltas or (update.token_ids and (body.logprobs or body.return_token_ids)):
+            part = ChatChunkChoice(choice.index, _delta(update))
+            if body.logprobs:
+                part.logprobs = chat_logprobs(self.names, update.token_ids, update.logprobs)
+            if body.return_token_ids:
+                part.token_ids = update.token_ids
+            yield self.envelope(ChatChunk, choice, [part])
+        if update.finish_reason:  # in a chunk of its own: some clients do not read the delta beside it
+            part = ChatChunkChoice(choice.index, ChatMessage(), None, update.finish_reason)
+            last: ChatChunk = self.envelope(ChatChunk, choice, [part])
+            last.engines = self.run.engines
+            yield last
+
+    def _openings(self, started: Choice) -> Iterator[ChatChunk]:
+        """All choices open at once and in order, because the SDK's `stream()` appends them to a list."""
+        for choice in self.run.choices:
+            delta = ChatMessage(role="assistant", content=None if self._chat.tools else "")
+            chunk: ChatChunk = self.envelope(ChatChunk, started, [ChatChunkChoice(choice.index, delta)])
+            if self._chat.return_token_ids and choice.index == 0:
+                chunk.prompt_token_ids = choice.prompt.token_ids
+            yield chunk
+
+    def _whole_choice(self, choice: Choice) -> ChatChoice:
+        message = ChatMessage(role="assistant", content=choice.text, refusal=None)
+        if choice.reasoning:
+            message.reasoning = message.reasoning_content = choice.reasoning
+        if choice.tool_calls:
+            message.content = choice.text or None
+            message.tool_calls = [
+                ToolCall(id=call.id, type="function", function=FunctionCall(name=call.name, arguments=call.arguments))
+                for call in choice.tool_calls
+            ]
+        logprobs = chat_logprobs(self.names, choice.token_ids, choice.logprobs) if self._chat.logprobs else None
+        result = ChatChoice(choice.index, message, logprobs, choice.finish_reason)
+        if self._chat.return_token_ids:
+            result.token_ids = choice.token_ids
+        return result
+
+
+def _delta(update: Update) -> ChatMessage:
+    message = ChatMessage()
+    calls: dict[int, ToolCall] = {}  # one entry a call: clients take two in one delta for two calls
+    for delta in update.deltas:
+        match delta:
+            case Content():
+                message.content = (message.content or "") + delta.text
+            case Reasoning():
+                message.reasoning = message.reasoning_content = (message.reasoning or "") + delta.text
+            case CallStarted(index, name):
+                call_id, function = update.choice.tool_calls[index].id, FunctionCall(name=name, arguments="")
+                calls[index] = ToolCall(index=index, id=call_id, type="function", function=function)
+            case CallArguments(index, text):
+                call = calls.setdefault(index, ToolCall(index=index, function=FunctionCall(arguments="")))
+                call.function.arguments += text
+    if calls:
+        message.tool_calls = list(calls.values())
+    return message

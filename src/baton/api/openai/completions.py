@@ -1,0 +1,115 @@
+"""POST /v1/completions."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import cast
+
+from baton.api.endpoint import Call
+from baton.api.openai.bodies import CompletionBody
+from baton.api.openai.guided import guide_of
+from baton.api.openai.logprobs import completion_logprobs
+from baton.api.openai.replies import Completion, CompletionChoice, Reply
+from baton.api.openai.unsupported import refuse_unsupported, unsupported
+from baton.api.openai.writer import Writer, token_limit
+from baton.api.responses import Stream
+from baton.frontend import Choice, Frontend, Frontends, Prompt, Run, Update
+from baton.request.errors import InvalidRequest
+from baton.request.events import Logprob
+from baton.text.detokenizer import Detokenizer
+from baton.text.tools import Content
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+async def complete(frontends: Frontends, call: Call, lease: str | None = None) -> Reply | Stream:
+    """`call.body` is a `CompletionBody`. `lease` names KV that was sent ahead for it."""
+    body: CompletionBody = call.body
+    refuse_unsupported(call.json)
+    if call.json.get("tools"):
+        raise unsupported("tools", "Only /v1/chat/completions calls tools.")
+    # Clients of /v1/engines/NAME often have a fixed name, so one that is not served here is passed over.
+    in_path = call.http.path_params.get("name")
+    frontend = await frontends.get(in_path if in_path in frontends.router.models else body.model)
+    prompts = await prompts_of(frontend, body)
+    max_tokens, logprobs = token_limit(body), None if body.logprobs is False else body.logprobs
+    options = body.options(
+        max_tokens=DEFAULT_MAX_TOKENS if max_tokens is None and frontend.defaults.max_tokens is None else max_tokens,
+        logprobs=None if logprobs is None else int(logprobs),
+        prompt_logprobs=body.echo and logprobs is not None,
+        guide=guide_of(body),
+    )
+    run = frontend.generate(prompts, options, lease)
+    return await _CompletionWriter(call, frontend, run, scored=logprobs is not None).respond()
+
+
+async def prompts_of(frontend: Frontend, body: CompletionBody) -> list[Prompt]:
+    return await frontend.text_prompts(_split(body.prompt), body.add_special_tokens)
+
+
+def _split(prompt: str | list[int | str | list[int]]) -> Sequence[str | list[int]]:
+    kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
+    if isinstance(prompt, str) or kinds <= {int}:
+        return [cast(str | list[int], prompt)]
+    if int in kinds:
+        raise InvalidRequest("`prompt` mixes token ids with prompts. Put each prompt's ids in a list.", "prompt")
+    return cast(list[str | list[int]], prompt)
+
+
+class _CompletionWriter(Writer):
+    id_prefix = "cmpl"
+    chunk_type = Completion
+
+    def __init__(self, call: Call, frontend: Frontend, run: Run, scored: bool) -> None:
+        super().__init__(call, frontend, run)
+        self._completion: CompletionBody = call.body
+        self._prompts = _split(self._completion.prompt)
+        self._tokenizer = frontend.tokenizer
+        self._scored = scored
+        hidden = self._tokenizer.special_ids if self._completion.skip_special_tokens else ()
+        # For each choice's `text_offset`: a reader of its tokens, and the characters so far.
+        self._readers = [Detokenizer(self._tokenizer, hidden) for _ in run.choices] if scored else []
+        self._lengths = [0] * len(run.choices)
+
+    def whole(self) -> Completion:
+        parts = [
+            self._part(choice, True, choice.text, choice.token_ids, choice.logprobs, choice.finish_reason)
+            for choice in self.run.choices
+        ]
+        return cast(Completion, self.envelope(Completion, self.run.choices[0], parts))
+
+    def chunks(self, update: Update) -> Iterator[Completion]:
+        text = "".join([delta.text for delta in update.deltas if type(delta) is Content])
+        part = self._part(update.choice, update.is_first, text, update.token_ids, update.logprobs, update.finish_reason)
+        if part.text or part.finish_reason or part.logprobs or part.token_ids or part.prompt_token_ids:
+            chunk: Completion = self.envelope(Completion, update.choice, [part])
+            if part.finish_reason:
+                chunk.engines = self.run.engines
+            yield chunk
+
+    def _part(
+        self, choice: Choice, is_first: bool, text: str, ids: list[int], logprobs: list[Logprob], finish: str | None
+    ) -> CompletionChoice:
+        part = CompletionChoice(choice.index, text, None, finish)
+        if self._completion.return_token_ids:
+            part.token_ids = ids
+            if is_first:
+                part.prompt_token_ids = choice.prompt.token_ids
+        scored_ids, scores, offsets = ids, cast(list[Logprob | None], logprobs), []
+        if is_first and self._completion.echo:
+            echo, offsets = self._echo(choice)
+            part.text, self._lengths[choice.index] = echo + text, len(echo)
+            scored_ids, scores = choice.prompt.token_ids + ids, [None, *choice.prompt_logprobs, *logprobs]
+        if self._scored and (scored_ids or finish):
+            for token_id in ids:
+                offsets.append(self._lengths[choice.index])
+                self._lengths[choice.index] += len(self._readers[choice.index].feed(token_id))
+            part.logprobs = completion_logprobs(self.names, scored_ids, scores, offsets)
+        return part
+
+    def _echo(self, choice: Choice) -> tuple[str, list[int]]:
+        """The prompt as it was sent, and where each of its tokens starts."""
+        pieces = list(map(Detokenizer(self._tokenizer).feed, choice.prompt.token_ids))
+        decoded, sent = "".join(pieces), self._prompts[choice.index // self._completion.n]
+        text = sent if isinstance(sent, str) else decoded
+        added = len(decoded) - len(text) if decoded.endswith(text) else 0  # a BOS, or SentencePiece's first space
+        return text, [max(start - added, 0) for start in accumulate(map(len, pieces[:-1]), initial=0)]
