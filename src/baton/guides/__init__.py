@@ -6,6 +6,7 @@ llguidance is imported only when the first guide is compiled.
 
 from baton.guides.compiler import GuideCompiler as GuideCompiler
 from baton.guides.compiler import PendingMatcher as PendingMatcher
+from baton.guides.guide import Guide
 from baton.guides.matcher import Matcher as Matcher
 
-__all__: list[str] = []
+__all__ = ["Guide"]

@@ -1,50 +1,25 @@
-"""Compiles guides away from the step loop, and keeps the recent ones."""
+"""Compiles an engine's guides on a thread of their own, so that the step loop never waits for one."""
 
+import queue
 import threading
-import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
+from baton.guides.cache import GuideCache
 from baton.guides.matcher import Matcher
+from baton.guides.trial import MAX_SECONDS, Trial
 from baton.guides.vocabulary import Vocabulary
-from baton.request.errors import BatonError, InvalidRequest
+from baton.request.errors import BatonError
 from baton.request.generation import GuideSource
 from baton.text.tokenizer import Tokenizer
 
-CACHED_GUIDES = 64
 
-
-class GuideCache:
-    """The most recently used guides of one vocabulary, each at its start."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self._compiled: OrderedDict[GuideSource, Matcher] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, source: GuideSource) -> Matcher | None:
-        with self._lock:
-            if source not in self._compiled:
-                return None
-            self._compiled.move_to_end(source)
-            return self._compiled[source].copy()
-
-    def matcher(self, source: GuideSource, token_ids: Sequence[int] = ()) -> Matcher:
-        matcher = self.get(source)
-        if matcher is None:
-            matcher = Matcher.compile(source, self.vocabulary)
-            with self._lock:
-                self._compiled[source] = matcher.copy()
-                if len(self._compiled) > CACHED_GUIDES:
-                    self._compiled.popitem(last=False)
-        matcher.replay(token_ids)
-        return matcher
-
-
+@dataclass
 class PendingMatcher:
-    def __init__(self) -> None:
-        self.future: Future[Matcher] = Future()
+    source: GuideSource
+    output: list[int]
+    future: Future[Matcher] = field(default_factory=Future)
 
     def poll(self) -> Matcher | None:
         """Never blocks. None while the guide is compiling; raises `BatonError` if it was refused."""
@@ -55,28 +30,56 @@ class PendingMatcher:
 
 
 class GuideCompiler:
-    """Costs nothing until the first guide. `wake` is called, from any thread, when a pending matcher is settled."""
+    """Costs nothing until the first guide. `wake` is called, from another thread, when a compilation ends."""
 
     def __init__(
-        self, files: Mapping[str, str], eos_ids: Iterable[int], wake: Callable[[], None] = lambda: None
+        self,
+        files: Mapping[str, str],
+        eos_ids: Iterable[int],
+        wake: Callable[[], None] = lambda: None,
+        max_seconds: float = MAX_SECONDS,
     ) -> None:
-        self._files, self._eos_ids, self._wake = files, eos_ids, wake
+        self._files, self._eos_ids, self._wake = files, list(eos_ids), wake
+        self._trial = Trial(max_seconds)
         self._cache: GuideCache | None = None
-        self._lock = threading.Lock()
+        self._jobs: queue.SimpleQueue[PendingMatcher | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
 
     def start(self, source: GuideSource, output: Sequence[int] = ()) -> PendingMatcher:
-        pending = PendingMatcher()
-        threading.Thread(target=self._run, args=(pending, source, list(output)), daemon=True).start()
+        """The matcher will stand after `output`. A cached guide is ready at once, whatever else is compiling."""
+        pending = PendingMatcher(source, list(output))
+        try:
+            if not output and self._cache and (matcher := self._cache.cached(source)):
+                pending.future.set_result(matcher)
+                return pending
+        except BatonError as error:
+            pending.future.set_exception(error)
+            return pending
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="baton-guides", daemon=True)
+            self._thread.start()
+        self._jobs.put(pending)
         return pending
 
-    def _run(self, pending: PendingMatcher, source: GuideSource, output: list[int]) -> None:
-        with self._lock:
+    def close(self) -> None:
+        """The thread and its trial process end after the jobs in hand."""
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        while pending := self._jobs.get():
             if not pending.future.set_running_or_notify_cancel():
-                return
+                continue
             try:
-                if self._cache is None:
-                    self._cache = GuideCache(Vocabulary.of(Tokenizer(self._files), self._eos_ids, force_tokens=True))
-                pending.future.set_result(self._cache.matcher(source, output))
+                pending.future.set_result(self._matcher(pending))
             except BatonError as error:
                 pending.future.set_exception(error)
-        self._wake()
+            except BaseException as error:  # a Rust panic is no `Exception`, and must end only its own request
+                pending.future.set_exception(BatonError(f"the guide could not be compiled: {error}"))
+            self._wake()
+        self._trial.close()
+
+    def _matcher(self, pending: PendingMatcher) -> Matcher:
+        if self._cache is None:
+            vocabulary = Vocabulary.of(Tokenizer(self._files), self._eos_ids, force_tokens=True)
+            self._cache = GuideCache(vocabulary, self._trial)
+        return self._cache.matcher(pending.source, pending.output)

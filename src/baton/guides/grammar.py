@@ -44,8 +44,11 @@ def _lark(source: GuideSource) -> str:
     if source.kind == "grammar":
         return source.text
     if source.kind == "regex":
+        if (len(source.text) - len(source.text.rstrip("\\"))) % 2:
+            raise ValueError("it ends with a lone backslash")
         return f"start: /{regex_to_lark(source.text, 'dw') or '(?:)'}/"
     choices = json.loads(source.text)
     if not (isinstance(choices, list) and choices and all(isinstance(choice, str) for choice in choices)):
         raise ValueError("they must be a list of one or more strings")
-    return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return "start: CHOICE\nCHOICE: " + literals.replace("\x7f", r"\u007f")  # Lark refuses a raw DEL

@@ -1,18 +1,26 @@
 """A compiled guide at one position. llguidance reports errors as a mask that allows only EOS; here they raise."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.guides.grammar import describe, to_grammar
 from baton.guides.vocabulary import Vocabulary
 from baton.request.errors import InvalidRequest
-from baton.request.generation import GuideSource
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+_REWORDED = {
+    r"Unimplemented keys: \[(.*)\]": r"these keywords cannot be enforced: \1",
+    r"oneOf constraints are not supported.*": "oneOf can be enforced only if its branches exclude each other; try anyOf",
+    r"Unknown format": "this format cannot be enforced",
+    r"Resource ('.*') is not present.*": r"$ref \1 points outside the schema",
+    r"NoExtensionBias": "no text matches it",
+    r"<non-verbose/>": "",
+}
 
 
 class Matcher:
@@ -25,19 +33,15 @@ class Matcher:
         self.ended = False  # EOS has come; from then on only EOS is allowed
 
     @classmethod
-    def compile(cls, source: GuideSource, vocabulary: Vocabulary) -> "Matcher":
+    def compile(cls, grammar: str, vocabulary: Vocabulary) -> "Matcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar = to_grammar(source, vocabulary.forces_tokens)
-        matcher = LLMatcher(
-            vocabulary.for_llguidance, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(vocabulary.for_llguidance, grammar, log_level=0, limits=limits)
         compiled = cls(matcher, vocabulary)
         compiled._mask = compiled._compute_mask()  # some faults show only now
         if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-            for part in source.parts:
-                cls.compile(part, vocabulary)  # an error from the part at fault names it
-            raise InvalidRequest(f"{describe(source)} cannot be used: {_one_line(problem)}")
+            raise InvalidRequest(_reworded(problem))
         return compiled
 
     def copy(self) -> "Matcher":
@@ -103,8 +107,10 @@ class Matcher:
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            raise InvalidRequest(f"the guide cannot go on: {_one_line(self._matcher.get_error())}")
+            raise InvalidRequest(f"the guide cannot go on: {_reworded(self._matcher.get_error())}")
 
 
-def _one_line(message: str) -> str:
+def _reworded(message: str) -> str:
+    for theirs, ours in _REWORDED.items():
+        message = re.sub(theirs, ours, message)
     return " ".join(message.split())[:500]

@@ -1,15 +1,107 @@
-"""Prepares a JSON Schema so that llguidance enforces all of it, or refuses it."""
+"""Prepares a JSON Schema so that llguidance enforces all of it, or refuses it by the keyword at fault."""
 
 import json
 from typing import Any
 
+Schema = dict[str, Any]
+
+# One optional space after each separator and no other whitespace, so a model cannot loop on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}  # which way each faces
+_EXACT = 2**53  # llguidance holds numbers as doubles
 
-def enforceable_schema(text: str) -> dict[str, Any]:
-    schema = json.loads(text)
-    if schema is True:
-        schema = {}
+# Values at which a keyword that llguidance lacks rules nothing out.
+_VACUOUS: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "not": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+    "unevaluatedItems": [True, {}],
+    "unevaluatedProperties": [True, {}],
+    "dependentRequired": [{}],
+    "dependentSchemas": [{}],
+}
+# Keywords that mean something only beside one of these others.
+_NEEDS = {
+    "then": ["if"],
+    "else": ["if"],
+    "if": ["then", "else"],
+    "minContains": ["contains"],
+    "maxContains": ["contains"],
+}
+
+_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_REAL_DAY = rf"^(\d{{4}}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"
+
+
+def enforceable_schema(text: str) -> Schema:
+    """Raises `ValueError`. What comes back accepts no instance that the original rejects."""
+    schema = json.loads(text, parse_constant=_refuse_constant)
+    if isinstance(schema, bool):
+        schema = {"allOf": [schema]}
     if not isinstance(schema, dict):
-        raise ValueError("it must be an object")
+        raise ValueError("it must be a JSON object")
+    _prepare(schema)
     return {**schema, "x-guidance": _LAYOUT}
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _prepare(schema: Any) -> None:
+    """Changes `schema`, or each of a list of them, in place."""
+    if isinstance(schema, list):
+        for each in schema:
+            _prepare(each)
+    if not isinstance(schema, dict):
+        return
+    schema.pop("$schema", None)  # under an older draft, llguidance would skip newer keywords in silence
+    _drop_vacuous_keywords(schema)
+    _keep_numbers_exact(schema)
+    _refuse_counting_unlisted_keys(schema)
+    if schema.get("format") in ("date", "date-time"):
+        schema.setdefault("pattern", _REAL_DAY)  # llguidance gives every February 29 days
+    for keyword in _HOLD_SCHEMAS:
+        _prepare(schema.get(keyword))
+    for keyword in _HOLD_NAMED_SCHEMAS:
+        if isinstance(named := schema.get(keyword), dict):
+            _prepare(list(named.values()))
+
+
+def _drop_vacuous_keywords(schema: Schema) -> None:
+    for keyword, values in _VACUOUS.items():
+        if keyword in schema and schema[keyword] in values:
+            del schema[keyword]
+    for keyword, partners in _NEEDS.items():
+        if not any(partner in schema for partner in partners):
+            schema.pop(keyword, None)
+
+
+def _keep_numbers_exact(schema: Schema) -> None:
+    for keyword in _COUNTS:
+        if isinstance(count := schema.get(keyword), float) and count.is_integer():
+            schema[keyword] = int(count)
+    for keyword, direction in _BOUNDS.items():
+        if isinstance(bound := schema.get(keyword), int | float) and abs(bound) > _EXACT:
+            if bound * direction < 0:
+                raise ValueError(f"{keyword} cannot be enforced beyond 2^53")
+            schema[keyword] = _EXACT * direction  # a bound such as that of an int64 is only made tighter
+    for keyword in ("const", "enum"):
+        if _holds_inexact_integer(schema.get(keyword)):
+            raise ValueError(f"{keyword} cannot be enforced for an integer beyond 2^53")
+
+
+def _holds_inexact_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_inexact_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT
+
+
+def _refuse_counting_unlisted_keys(schema: Schema) -> None:
+    least, required = schema.get("minProperties"), schema.get("required", [])
+    if isinstance(least, int) and isinstance(required, list) and least > len(required) + 1:
+        raise ValueError("minProperties cannot be enforced for two or more keys beyond `required`: they could repeat")

@@ -3,8 +3,8 @@
 import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -14,6 +14,8 @@ from baton.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
+
+_SPELLED_BYTES = 1024
 
 
 class Vocabulary:
@@ -62,17 +64,19 @@ class Vocabulary:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         unused = [token_id for token_id, token in enumerate(self.tokens) if not token]
-        description = _Callable(
+        description = _Description(
             tokens=[token or b"<unused>" for token in self.tokens],
             special_token_ids=[*self.special_ids, *unused],
             eos_token_id=self.eos_ids[0],
-            bos_token_id=None,
-            call=self._spell,
+            spell=self._spell,
         )
         return LLTokenizer(TokenizerWrapper(description), eos_token=self.eos_ids, slices=LLTokenizer.json_slices())
 
     def _spell(self, text: bytes) -> list[int]:
         """Tokens with exactly these bytes. llguidance's own loader would read "<|im_end|>" in a constant as EOS."""
+        # Each mask asks for all the fixed text ahead and uses its first token, so a long constant would be quadratic.
+        if len(text) > _SPELLED_BYTES:
+            text = text[:_SPELLED_BYTES].decode(errors="ignore").encode()
         if self._encode is not None:
             ids = self._encode(text.decode(errors="replace"))
             if self.special_ids.isdisjoint(ids) and b"".join(self.tokens[token_id] for token_id in ids) == text:
@@ -97,7 +101,15 @@ class Vocabulary:
         return msgspec.msgpack.encode((self.tokens, sorted(self.special_ids), self.eos_ids))
 
 
-class _Callable(SimpleNamespace):
+@dataclass
+class _Description:
+    """A tokenizer as llguidance's `TokenizerWrapper` wants it."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    spell: Callable[[bytes], list[int]]
+    bos_token_id: None = None
+
     def __call__(self, text: bytes) -> list[int]:
-        ids: list[int] = self.call(text)
-        return ids
+        return self.spell(text)
