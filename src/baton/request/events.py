@@ -29,6 +29,7 @@ class Started(Struct, frozen=True, array_like=True, tag=True):
     weight_version: int
     cached_tokens: int
     prompt_logprobs: list[Logprob] | None = None  # of prompt[1:]
+    queued_seconds: float = 0.0  # from its arrival at the engine to its first step
 
 
 class Tokens(Struct, frozen=True, array_like=True, tag=True):

@@ -25,7 +25,6 @@ class GuideSource(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "grammar", "choice"]
     text: str  # JSON for `json_schema` and `choice`
     parts: tuple["GuideSource", ...] = ()  # a grammar refers to these as @part0, @part1...
-    label: str = ""  # what an error calls this part
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):

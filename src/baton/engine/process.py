@@ -1,0 +1,64 @@
+"""The step loop, as a worker's function. It never waits for a socket while there is work."""
+
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from baton.engine.config import EngineConfig
+from baton.engine.control import Control
+from baton.engine.engine import Engine
+from baton.request.commands import Command
+from baton.wire import Listener, Lost, create_transport, wait
+from baton.workers import Context
+
+_TICK_SECONDS = 0.05  # how often a busy loop looks at time limits and at sockets that expect nothing
+_NAP_SECONDS = 0.25
+_AUDIT_AFTER_SECONDS = 1.0  # of idleness, so that the audit delays no request of a steady client
+
+
+def run_engine(config: EngineConfig, context: Context) -> None:
+    config = replace(config, advertise_host=config.advertise_host or context.host)
+    transport = create_transport(config.transport, key=config.cluster_key, encrypt=not config.trusted_network)
+    with ExitStack() as stack:
+        folder = config.folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
+        # It listens only once it can serve, so a front end that connects after a restart need not wait on a command.
+        engine = stack.enter_context(closing(Engine(config, Path(folder), lambda: listener.wake())))
+        listener: Listener[Command] = stack.enter_context(transport.listen(context.address, Command))
+        context.on_stop(listener.wake)
+        context.ready(engine.info)
+        _loop(engine, listener, context)
+
+
+def _loop(engine: Engine, listener: Listener[Command], context: Context) -> None:
+    control, replies = Control(engine), engine.jobs.replies
+
+    def flush() -> None:
+        for peer, items in replies.items():
+            listener.send(peer, items)
+        replies.clear()
+
+    busy, next_tick, audit_at = False, 0.0, None
+    while not context.stopping:
+        context.beat()
+        if not busy:
+            wait([listener, *engine.receiver.listeners, *engine.sender.connections], _NAP_SECONDS)
+        for peer, command in listener.receive(0):
+            if isinstance(command, Lost):
+                control.forget(peer)
+            else:
+                control.obey(peer, command)
+        now = time.monotonic()
+        if thorough := not busy or now >= next_tick:
+            next_tick = now + _TICK_SECONDS
+        control.poll(thorough)
+        flush()
+        if busy := control.step():
+            flush()
+            audit_at = now + _AUDIT_AFTER_SECONDS
+        elif audit_at is not None and now >= audit_at:
+            audit_at = None
+            engine.audit()
+    control.drain()
+    flush()
