@@ -1,0 +1,155 @@
+"""`baton rollouts`: run the queue, and fill it from engines."""
+
+import logging
+import socket
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from baton.cli.options import cluster_key, flag
+from baton.request.errors import SetupError, Unavailable
+from baton.workers import Supervisor, Worker
+
+if TYPE_CHECKING:
+    from baton.rollouts.filler import Filled
+
+log = logging.getLogger(__name__)
+app = typer.Typer(no_args_is_help=True, help="Stream samples from engines to trainers.")
+
+_PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_LOG_SECONDS = 5
+# Fresh 4 KiB pages cost a unit more than receiving the bytes that fill them, so ask glibc for huge ones.
+_UNIT_ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+TrustedNetwork = Annotated[bool, flag("Queue", "Authenticate other hosts, but do not encrypt.", "--trusted-network")]
+
+
+@app.command()
+def serve(
+    host: Annotated[str, flag("Queue", "Where to listen. Beyond loopback it needs BATON_CLUSTER_KEY.")] = "127.0.0.1",
+    port: Annotated[int, flag("Queue", "0 takes a free one.", min=0, max=65535)] = 7000,
+    units: Annotated[int, flag("Queue", "Storage processes.", min=1)] = 1,
+    capacity: Annotated[
+        str | None, flag("Queue", "Most bytes over all units, such as 8GiB. New rows may fill half.", metavar="BYTES")
+    ] = None,
+    sampler: Annotated[list[str] | None, flag("Queue", "A sampler of your own, FILE.py:NAME. Repeatable.")] = None,
+    ray: Annotated[str | None, flag("Queue", "Run the units on the Ray cluster at this address.")] = None,
+    trusted_network: TrustedNetwork = False,
+) -> None:
+    """Run the queue: a ledger, and storage units that hold the data in memory.
+
+    \b
+    Examples:
+      baton rollouts serve --units 2 --capacity 8GiB
+      BATON_CLUSTER_KEY=SECRET baton rollouts serve --host 0.0.0.0 --units 8 --ray auto
+    """
+    from baton.rollouts.ledger_server import LedgerConfig
+    from baton.rollouts.unit_server import UnitConfig
+
+    def on_exit(name: str, reason: str) -> None:
+        if name == "ledger":
+            raise Unavailable(f"{reason}, and every row is lost with it")
+
+    host = f"[{host}]" if ":" in host and "[" not in host else host
+    key, encrypt = cluster_key(), not trusted_network
+    ledger = LedgerConfig(f"tcp://{host}:{port}", _bytes(capacity), sampler or [], key, encrypt)
+    with Supervisor(ray, on_exit) as supervisor:
+        supervisor.catch_signals()
+        supervisor.start([Worker("ledger", "baton.rollouts.ledger_server:run_ledger", ledger, restart=False)])
+        address = supervisor.wait_ready()["ledger"]
+        if host in ("0.0.0.0", "[::]"):
+            address = f"tcp://{socket.gethostname() if ray else 'localhost'}:{address.rpartition(':')[2]}"
+        unit, target = UnitConfig(address, None if ray else host, key, encrypt), "baton.rollouts.unit_server:run_unit"
+        names = [f"unit-{index}" for index in range(units)]
+        supervisor.start([Worker(name, target, unit, on_ray=True, env=_UNIT_ENV) for name in names])
+        supervisor.wait_ready()
+        room = "no capacity limit" if ledger.capacity is None else f"a capacity of {ledger.capacity:,} bytes"
+        print(f"The queue is ready at {address}, with {units} storage unit{'s' * (units > 1)} and {room}", flush=True)
+        supervisor.run()
+        supervisor.stop(names)
+        supervisor.stop()
+
+
+@app.command()
+def fill(
+    prompts: Annotated[Path, typer.Argument(help='JSON Lines of {"prompt": ...} or {"messages": [...]}.')],
+    partition: Annotated[str, flag("Queue", "Where the rows go.")],
+    to: Annotated[str, flag("Queue", "The queue's address.")] = "tcp://127.0.0.1:7000",
+    trusted_network: TrustedNetwork = False,
+    engine: Annotated[
+        list[str] | None, flag("Engines", "A Baton server or router. Repeatable. Default: http://127.0.0.1:8000")
+    ] = None,
+    model: Annotated[str | None, flag("Engines", "Needed only if they serve several.")] = None,
+    api_key: Annotated[str | None, flag("Engines", "The servers' bearer token.")] = None,
+    concurrency: Annotated[int, flag("Engines", "Samples under way at once.", min=1)] = 64,
+    n: Annotated[int, flag("Sampling", "Samples of each prompt.", "--n", "-n", min=1)] = 1,
+    seed: Annotated[int, flag("Sampling", "Each sample's own seed is derived from it.")] = 0,
+    max_tokens: Annotated[int, flag("Sampling", "Most tokens in a response.", min=1)] = 256,
+    temperature: Annotated[float, flag("Sampling", "0 is greedy.")] = 1.0,
+    top_p: Annotated[float, flag("Sampling", "1 keeps all.")] = 1.0,
+    top_k: Annotated[int, flag("Sampling", "0 keeps all.")] = 0,
+    stop: Annotated[list[str] | None, flag("Sampling", "End a response at this text. Repeatable.")] = None,
+) -> None:
+    """Generate samples into a partition. After an interruption, run it again: it goes on where it was.
+
+    \b
+    Example:
+      baton rollouts fill prompts.jsonl --partition step-1 -n 8 --max-tokens 128
+    """
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from baton import rollouts
+
+    console, logged_at = Console(stderr=True), time.monotonic()
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with (
+        rollouts.connect(to, trusted_network=trusted_network, timeout=10) as queue,
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
+    ):
+        line = bar.add_task("prompts", total=None)
+
+        def show(filled: "Filled") -> None:
+            nonlocal logged_at
+            bar.update(line, total=filled.total, completed=filled.skipped + filled.added)
+            if bar.disable and (not filled.added or time.monotonic() > logged_at + _LOG_SECONDS):
+                logged_at = time.monotonic()
+                log.info("%d of %d prompts", filled.skipped + filled.added, filled.total)
+
+        filled = rollouts.fill(
+            queue,
+            partition,
+            prompts,
+            engines=engine or "http://127.0.0.1:8000",
+            n=n,
+            seed=seed,
+            model=model,
+            api_key=api_key,
+            concurrency=concurrency,
+            on_progress=show,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            stop=stop,
+        )
+    print(
+        f"Put {filled.added * n} rows of {filled.added} prompts in {partition!r}; {filled.skipped} were there already"
+    )
+
+
+def _bytes(text: str | None) -> int | None:
+    """Such as 1000000, 1e9, 500MB or 8GiB."""
+    if text is None:
+        return None
+    word = text.strip().lower().removesuffix("b")
+    base, word = (1024, word[:-1]) if word.endswith("i") else (1000, word)
+    number = word.rstrip("kmgt")
+    try:
+        if (size := int(float(number) * base ** _PREFIXES[word[len(number) :]])) > 0:
+            return size
+    except (ValueError, KeyError, OverflowError):
+        pass
+    raise SetupError(f"--capacity takes a positive number of bytes, such as 1000000, 500MB or 8GiB, not {text!r}")

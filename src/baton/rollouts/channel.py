@@ -1,0 +1,78 @@
+"""Numbered calls over one connection to the ledger or a unit."""
+
+import asyncio
+from itertools import count
+from typing import Any, TypeVar
+
+from baton.rollouts.errors import RowsError
+from baton.rollouts.messages import Cancel, Failed, Message, Release, Reply, Reserve, Take
+from baton.wire import AsyncConnection, PeerLost, Transport
+
+R = TypeVar("R", bound=Message)
+
+
+class Channel:
+    _connection: AsyncConnection[Any]
+
+    def __init__(self) -> None:
+        self.lost: PeerLost | None = None
+        self._numbers = count(1)
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+
+    @classmethod
+    async def open(cls, transport: Transport, address: str, timeout: float) -> "Channel":
+        self = cls()
+        self._connection = await transport.open(address, tuple[int, Reply], self._on_items, self._on_lost, timeout)
+        return self
+
+    async def call(self, request: Message, expected: type[R]) -> R:
+        if self.lost:
+            raise PeerLost(self.lost.message)
+        number, future = next(self._numbers), asyncio.get_running_loop().create_future()
+        self._connection.post([(number, request)])
+        self._calls[number] = future
+        try:
+            reply = await future
+        except asyncio.CancelledError:
+            if not future.cancelled():
+                self._disown(future.result())
+            elif isinstance(request, Reserve | Take):
+                self._connection.post([(number, Cancel())])
+            raise
+        if isinstance(reply, PeerLost):
+            raise PeerLost(reply.message)
+        if isinstance(reply, Failed):
+            error = reply.problem.to_error()
+            if isinstance(error, RowsError):
+                error.rows = reply.rows
+            raise error
+        assert isinstance(reply, expected)
+        return reply
+
+    def release(self, hold: int) -> None:
+        """Without waiting for the answer, so that it also works while a call is being cancelled."""
+        self._connection.post([(0, Release(hold))])
+
+    def close(self) -> None:
+        self._connection.close()
+        self._on_lost(PeerLost("the queue was closed"))
+
+    def _disown(self, reply: object) -> None:
+        """A lease or reservation that was granted to a cancelled call goes straight back."""
+        if (hold := getattr(reply, "hold", None)) is not None:
+            self.release(hold)
+
+    def _on_items(self, items: list[tuple[int, Reply]]) -> None:
+        for number, reply in items:
+            future = self._calls.pop(number, None)
+            if future is None or future.cancelled():
+                self._disown(reply)
+            else:
+                future.set_result(reply)
+
+    def _on_lost(self, error: PeerLost) -> None:
+        self.lost = self.lost or error
+        calls, self._calls = self._calls, {}
+        for future in calls.values():
+            if not future.done():
+                future.set_result(error)

@@ -1,0 +1,5 @@
+"""The ledger: which cells exist and where they lie, and which rows each task has had. It does no I/O."""
+
+from baton.rollouts.ledger.ledger import Ledger
+
+__all__ = ["Ledger"]

@@ -1,0 +1,263 @@
+"""The ledger's operations. One that must wait returns None, and its caller tries again after a change."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count
+
+from baton.request.errors import Conflict, InvalidRequest, NotFound, TooLarge
+from baton.rollouts.errors import LeaseLost, NotStored
+from baton.rollouts.ledger import capacity
+from baton.rollouts.ledger.checks import check_put, check_restore, check_take
+from baton.rollouts.ledger.partition import Partition
+from baton.rollouts.ledger.rowset import RowSet
+from baton.rollouts.ledger.space import Space
+from baton.rollouts.ledger.task import Task
+from baton.rollouts.messages import (
+    Clear,
+    Drop,
+    Locate,
+    Located,
+    Pinned,
+    Reserve,
+    Reserved,
+    Restore,
+    Status,
+    Stored,
+    Take,
+)
+from baton.rollouts.samplers import BUILT_IN, Sampler
+
+_COMMITS_KEPT = 1024
+
+
+@dataclass
+class _Reservation:
+    owner: bytes
+    request: Reserve | Restore
+    cells: list[list[int]]  # for each column
+
+
+@dataclass
+class _Lease:
+    owner: bytes
+    take: Take
+    task: Task
+    rows: list[int]
+
+
+@dataclass
+class _Pin:
+    owner: bytes
+
+
+class Ledger:
+    """Reservations, leases and pins are holds: each has an owner, and ends when its owner does."""
+
+    def __init__(self, capacity: int | None, samplers: dict[str, Sampler] | None = None, first_block: int = 0) -> None:
+        self.capacity = capacity
+        self.space = Space(first_block)
+        self._samplers = BUILT_IN | (samplers or {})
+        self._partitions: dict[str, Partition] = {}
+        self._next_rows: dict[str, int] = {}  # of cleared partitions
+        self._holds: dict[int, _Reservation | _Lease | _Pin] = {}
+        self._hold_numbers = count()
+        # For a client that repeats its last word on a new connection, not knowing whether it arrived:
+        self._revoked: set[int] = set()
+        self._committed: OrderedDict[int, Stored] = OrderedDict()
+
+    def reserve(self, owner: bytes, put: Reserve) -> Reserved | Stored | None:
+        check_put(put)
+        partition = self._view(put.partition)
+        if put.token in partition.tokens:
+            return Stored(partition.tokens[put.token])
+        if put.rows is not None:
+            partition.find(put.rows, None)
+        if not put.columns[0].sizes:
+            return Stored([])
+        return self._reserve(owner, put) if self._fits(partition, put) else None
+
+    def restore(self, owner: bytes, restore: Restore) -> Reserved:
+        check_restore(restore)
+        self._check_vacant(restore)
+        size = sum(sum(cells.column.sizes) for cells in restore.cells)
+        if self.capacity is not None and self.space.used + size > self.capacity:
+            raise TooLarge(f"the snapshot has {size:,} bytes, and only {self.capacity - self.space.used:,} are free")
+        return self._reserve(owner, restore)
+
+    def commit(self, number: int) -> Stored:
+        """Show all of a reservation's cells, or none of them."""
+        held = self._holds.get(number)
+        if number in self._revoked:
+            raise NotStored("nothing was stored: the connection that held the reservation was lost")
+        if number in self._committed:
+            return self._committed[number]
+        if not isinstance(held, _Reservation):
+            raise Conflict(
+                "the put ended too long ago to tell whether it was stored; give puts a `token` to retry them"
+            )
+        try:
+            if any(self.space.is_lost(cell) for cells in held.cells for cell in cells):
+                raise NotStored("nothing was stored: a storage unit was lost meanwhile")
+            if isinstance(held.request, Restore):
+                stored = self._commit_restore(number, held.request, held.cells)
+            else:
+                stored = self._commit_put(number, held.request, held.cells)
+        finally:
+            self.release(number)
+        self._committed[number] = stored
+        if len(self._committed) > _COMMITS_KEPT:
+            self._committed.popitem(last=False)
+        return stored
+
+    def take(self, owner: bytes, take: Take) -> Located | None:
+        check_take(take)
+        if take.sampler not in self._samplers:
+            raise InvalidRequest(f"no sampler {take.sampler!r}; the queue has {', '.join(self._samplers)}", "sampler")
+        partition = self._view(take.partition)
+        task = partition.task(take.task)
+        if any(field.lost for field in partition.fields.values()):
+            wanted = task.open.copy()
+            wanted.add(task.dealt)
+            partition.check_intact(wanted, take.fields)
+        sampler = self._samplers[take.sampler]
+        rows = task.lease(take, sampler, lambda: partition.ready_groups(task, take.fields, take.group))
+        if rows is None:
+            return None
+        number = next(self._hold_numbers)
+        self._holds[number] = _Lease(owner, take, task, rows)
+        return partition.locate(rows, take.fields, number)
+
+    def explain_wait(self, request: Reserve | Take) -> str:
+        if isinstance(request, Reserve):
+            size = sum(sum(column.sizes) for column in request.columns)
+            return (
+                f"no room for {size:,} bytes: {self.space.used:,} of {self.capacity:,} are in use, with headroom kept"
+            )
+        if request.partition not in self._partitions:
+            return f"nothing has been put in partition {request.partition!r}"
+        partition = self._partitions[request.partition]
+        ready = partition.count_ready(partition.task(request.task), request.fields)
+        wanted = (request.min_size or request.size) * request.ranks
+        groups = f" in whole groups of {request.group}" if request.group > 1 else ""
+        absent = "".join(f"; no row has {name!r}" for name in request.fields if name not in partition.fields)
+        return f"task {request.task!r} needs {wanted} rows{groups} of {request.partition!r}; {ready} are ready{absent}"
+
+    def acknowledge(self, number: int) -> None:
+        if number in self._revoked:
+            raise LeaseLost("the lease ended with its connection, and the rows went back to their task")
+        if isinstance(held := self._holds.get(number), _Lease):
+            del self._holds[number]
+            held.task.acknowledge(held.rows)
+
+    def release(self, number: int) -> None:
+        held = self._holds.pop(number, None)
+        if isinstance(held, _Lease):
+            held.task.give_back(held.take, held.rows)
+        elif isinstance(held, _Reservation):
+            self.space.free((cell for cells in held.cells for cell in cells), abandoned=True)
+
+    def release_all(self, owner: bytes) -> None:
+        for number in [number for number, held in reversed(self._holds.items()) if held.owner == owner]:
+            self._revoked.add(number)
+            self.release(number)
+
+    def locate(self, request: Locate) -> Located:
+        if request.partition not in self._partitions and request.rows is None:
+            raise NotFound(f"there is no partition {request.partition!r}", "partition")
+        partition = self._view(request.partition)
+        return partition.locate(partition.find(request.rows, request.keys), request.fields)
+
+    def clear(self, request: Clear) -> None:
+        partition = self._view(request.partition)
+        if request.rows is not None or request.keys is not None:
+            by_key = [partition.row_of[key] for key in request.keys or () if key in partition.row_of]
+            partition.remove([*(request.rows or ()), *by_key])
+        elif request.partition in self._partitions:
+            self.space.free(cell for field in partition.fields.values() for cell in field.cells.values())
+            self._next_rows[partition.name] = self._partitions.pop(partition.name).next_row
+
+    def pin(self, owner: bytes) -> Pinned:
+        runs = []
+        for partition in self._partitions.values():
+            partition.check_intact(RowSet(partition.find(None, None)), list(partition.fields))
+            for name, field in partition.fields.items():
+                rows, start = sorted(field.cells, key=field.cells.__getitem__), 0
+                for run in self.space.runs(name, [field.cells[row] for row in rows]):
+                    runs.append((partition.name, rows[start : start + len(run.column.sizes)], run))
+                    start += len(run.column.sizes)
+        number = next(self._hold_numbers)
+        self._holds[number] = _Pin(owner)
+        return Pinned(number, [partition.state() for partition in self._partitions.values()], runs)
+
+    def take_drops(self) -> dict[str, Drop]:
+        """What the units may now forget. Tell `space.dropped` when each has."""
+        return {} if any(isinstance(held, _Pin) for held in self._holds.values()) else self.space.take_drops()
+
+    def add_unit(self, unit: str) -> None:
+        self.space.units[unit] = 0
+
+    def lose_unit(self, unit: str) -> None:
+        self.space.lose(unit)
+        for partition in self._partitions.values():
+            partition.note_losses()
+
+    def tokens(self, partition: str) -> list[str]:
+        return list(self._view(partition).tokens)
+
+    def status(self) -> Status:
+        partitions = {name: partition.status() for name, partition in self._partitions.items()}
+        return Status(self.space.used, self.capacity, dict(self.space.units), partitions)
+
+    def _view(self, name: str) -> Partition:
+        """The partition, or an empty one that is not kept."""
+        if name in self._partitions:
+            return self._partitions[name]
+        return Partition(name, self.space, self._next_rows.get(name, 0))
+
+    def _fits(self, partition: Partition, put: Reserve) -> bool:
+        size = sum(sum(column.sizes) for column in put.columns)
+        if self.capacity is None or self.space.used + size <= capacity.limit(self.capacity, 0):
+            return True
+        rows = put.rows or [partition.row_of.get(key, -1) for key in put.keys or ()]
+        cells = [partition.cells_of(row) for row in rows]
+        earlier_puts = min((len({self.space.block_of(cell).put for cell in row}) for row in cells), default=0)
+        own = self.space.size(cell for row in cells for cell in row if not self.space.is_lost(cell))
+        return capacity.fits(self.capacity, self.space.used, size, earlier_puts, own)
+
+    def _reserve(self, owner: bytes, request: Reserve | Restore) -> Reserved:
+        columns = request.columns if isinstance(request, Reserve) else [cells.column for cells in request.cells]
+        number = next(self._hold_numbers)
+        placements, cells = self.space.allocate(number, columns)
+        self._holds[number] = _Reservation(owner, request, cells)
+        return Reserved(number, placements)
+
+    def _commit_put(self, number: int, put: Reserve, cells: list[list[int]]) -> Stored:
+        partition = self._view(put.partition)
+        if put.token in partition.tokens:  # another attempt at the same put won the race
+            return Stored(partition.tokens[put.token])
+        if put.rows is None:
+            rows = partition.add_rows(len(cells[0]), put.keys, put.groups)
+        else:
+            rows = partition.find(put.rows, None)
+        del self._holds[number]
+        self._partitions[put.partition] = partition
+        for column, own in zip(put.columns, cells, strict=True):
+            partition.set_cells(column.field, rows, own)
+        if put.token is not None:
+            partition.tokens[put.token] = rows
+        return Stored(rows)
+
+    def _commit_restore(self, number: int, restore: Restore, cells: list[list[int]]) -> Stored:
+        self._check_vacant(restore)
+        del self._holds[number]
+        for state in restore.partitions:
+            self._partitions[state.name] = self._view(state.name)
+            self._partitions[state.name].restore(state)
+        for saved, own in zip(restore.cells, cells, strict=True):
+            self._partitions[saved.partition].set_cells(saved.column.field, saved.rows, own)
+        return Stored([])
+
+    def _check_vacant(self, restore: Restore) -> None:
+        for state in restore.partitions:
+            if state.name in self._partitions:
+                raise Conflict(f"the queue has a partition {state.name!r} already; clear it before loading this one")

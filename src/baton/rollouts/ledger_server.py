@@ -1,0 +1,168 @@
+"""The ledger's process: it answers requests, keeps those that must wait, and ends the holds of lost clients.
+
+A lease lasts as long as its holder's connection. ZeroMQ's own threads keep that alive, whatever Python is busy with.
+"""
+
+import math
+import secrets
+import time
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from baton.request.errors import BatonError, Conflict
+from baton.rollouts import messages as m
+from baton.rollouts.errors import RowsError, TimedOut
+from baton.rollouts.ledger import Ledger
+from baton.rollouts.samplers import load_samplers
+from baton.wire import Listener, Lost, Peer, create_transport
+from baton.workers import Context
+
+_UNITLESS_SECONDS = 30  # for so long puts wait for a unit to come up, and then they fail
+
+Ticket = tuple[Peer, int]  # whom to answer, and under which number
+
+
+@dataclass(frozen=True)
+class LedgerConfig:
+    address: str
+    capacity: int | None
+    samplers: list[str]  # FILE.py:NAME
+    key: str | None
+    encrypt: bool
+
+
+def run_ledger(config: LedgerConfig, context: Context) -> None:
+    epoch = secrets.randbits(30)
+    # Block numbers differ from run to run, so that a stale location can never match another run's bytes.
+    ledger = Ledger(config.capacity, load_samplers(config.samplers), first_block=epoch << 32)
+    transport = create_transport(key=config.key, encrypt=config.encrypt, max_backlog=4 << 30)
+    with transport.listen(config.address, tuple[int, m.LedgerRequest]) as listener:
+        context.on_stop(listener.wake)
+        context.ready(listener.address)
+        server = LedgerServer(ledger, listener, epoch)
+        while not context.stopping:
+            context.beat()
+            server.turn()
+
+
+class LedgerServer:
+    def __init__(self, ledger: Ledger, listener: Listener[Any], epoch: int) -> None:
+        self._ledger, self._listener, self._epoch = ledger, listener, epoch
+        self._waiting: dict[Ticket, tuple[m.Reserve | m.Take, float]] = {}  # with deadlines, oldest first
+        self._units: dict[Peer, str] = {}
+        self._had_unit_at = time.monotonic()
+        self._drop_numbers = count(1)
+        self._drops: dict[int, tuple[str, m.Drop]] = {}  # sent, and not yet confirmed
+        self._clears: dict[Ticket, set[int]] = {}  # the drops that each waits for
+
+    def turn(self) -> None:
+        soonest = min((deadline for _, deadline in self._waiting.values()), default=math.inf)
+        items = self._listener.receive(min(max(soonest - time.monotonic(), 0), 0.5))
+        for peer, item in items:
+            if isinstance(item, Lost):
+                self._lose(peer)
+            else:
+                self._answer((peer, item[0]), item[1])
+        self._send_drops()
+        self._retry(changed=bool(items))
+        for ticket, drops in list(self._clears.items()):
+            if drops.isdisjoint(self._drops):
+                del self._clears[ticket]
+                self._reply(ticket, m.Done())
+
+    def _answer(self, ticket: Ticket, request: m.LedgerRequest) -> bool:
+        try:
+            reply = self._handle(ticket, request)
+        except BatonError as error:
+            reply = m.Failed(error.to_problem(), error.rows if isinstance(error, RowsError) else [])
+        if reply is not None:
+            self._reply(ticket, reply)
+        return reply is not None
+
+    def _handle(self, ticket: Ticket, request: m.LedgerRequest) -> m.Reply | None:
+        ledger, (peer, number) = self._ledger, ticket
+        match request:
+            case m.Reserve() | m.Take():
+                reply = self._attempt(peer, request)
+                if reply is None and ticket not in self._waiting:
+                    patience = math.inf if request.timeout is None else request.timeout
+                    self._waiting[ticket] = request, time.monotonic() + patience
+                return reply
+            case m.Commit():
+                return ledger.commit(request.hold)
+            case m.Acknowledge():
+                ledger.acknowledge(request.hold)
+                return m.Done()
+            case m.Release():
+                ledger.release(request.hold)
+                return m.Done()
+            case m.Locate():
+                return ledger.locate(request)
+            case m.Clear():
+                ledger.clear(request)
+                self._send_drops()
+                self._clears[ticket] = set(self._drops)
+            case m.Dropped() if number in self._drops:
+                ledger.space.dropped(*self._drops.pop(number))
+            case m.Restore():
+                return ledger.restore(peer, request)
+            case m.Pin():
+                return ledger.pin(peer)
+            case m.ListTokens():
+                return m.Tokens(ledger.tokens(request.partition))
+            case m.GetStatus():
+                return ledger.status()
+            case m.Cancel() if ticket in self._waiting:
+                del self._waiting[ticket]
+                raise Conflict("the request was cancelled")
+            case m.Greet():
+                return m.Greeted(self._epoch)
+            case m.Join():
+                for former in [other for other, unit in self._units.items() if unit == request.unit]:
+                    self._lose(former)
+                self._units[peer] = request.unit
+                ledger.add_unit(request.unit)
+                return m.Greeted(self._epoch)
+        return None
+
+    def _attempt(self, peer: Peer, request: m.Reserve | m.Take) -> m.Reply | None:
+        if isinstance(request, m.Take):
+            return self._ledger.take(peer, request)
+        if not self._units and time.monotonic() < self._had_unit_at + _UNITLESS_SECONDS:
+            return None
+        return self._ledger.reserve(peer, request)
+
+    def _retry(self, changed: bool) -> None:
+        # Twice, because a take that deals can serve another rank that was passed over just before.
+        for last in (False, True):
+            answered = False
+            for ticket, (request, deadline) in list(self._waiting.items()):
+                if (changed or not self._units) and self._answer(ticket, request):
+                    answered = True
+                elif last and time.monotonic() >= deadline:
+                    error = TimedOut(f"after {request.timeout:g} s: {self._ledger.explain_wait(request)}")
+                    self._reply(ticket, m.Failed(error.to_problem()))
+                else:
+                    continue
+                del self._waiting[ticket]
+            changed = answered
+
+    def _send_drops(self) -> None:
+        drops = self._ledger.take_drops()
+        for peer, unit in self._units.items():
+            if unit in drops:
+                number = next(self._drop_numbers)
+                self._drops[number] = unit, drops[unit]
+                self._listener.send(peer, [(number, drops[unit])])
+
+    def _lose(self, peer: Peer) -> None:
+        self._waiting = {ticket: waiter for ticket, waiter in self._waiting.items() if ticket[0] != peer}
+        self._ledger.release_all(peer)
+        if unit := self._units.pop(peer, None):
+            self._had_unit_at = time.monotonic()
+            self._drops = {number: drop for number, drop in self._drops.items() if drop[0] != unit}
+            self._ledger.lose_unit(unit)
+
+    def _reply(self, ticket: Ticket, reply: m.Reply) -> None:
+        self._listener.send(ticket[0], [(ticket[1], reply)])
