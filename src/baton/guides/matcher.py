@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _REWORDED = {
     r"Unimplemented keys: \[(.*)\]": r"these keywords cannot be enforced: \1",
-    r"oneOf constraints are not supported.*": "oneOf can be enforced only if its branches exclude each other; try anyOf",
+    r"oneOf constraints are not supported.*": "oneOf can be enforced only if its branches are disjoint; try anyOf",
     r"Unknown format": "this format cannot be enforced",
     r"Resource ('.*') is not present.*": r"$ref \1 points outside the schema",
     r"NoExtensionBias": "no text matches it",

@@ -15,7 +15,7 @@ from baton.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-_SPELLED_BYTES = 1024
+_SPELLED_TOKENS = 10  # llguidance drops one at the front and up to four at the back
 
 
 class Vocabulary:
@@ -68,15 +68,22 @@ class Vocabulary:
             tokens=[token or b"<unused>" for token in self.tokens],
             special_token_ids=[*self.special_ids, *unused],
             eos_token_id=self.eos_ids[0],
-            spell=self._spell,
+            spell=self._spell_start,
         )
         return LLTokenizer(TokenizerWrapper(description), eos_token=self.eos_ids, slices=LLTokenizer.json_slices())
 
+    def _spell_start(self, text: bytes) -> list[int]:
+        """Each mask asks for all the fixed text ahead, and uses only its first token. So a start of it will do."""
+        size = 64
+        while size < len(text):
+            ids = self._spell(text[:size].decode(errors="ignore").encode())
+            if len(ids) >= _SPELLED_TOKENS:
+                return ids
+            size *= 2
+        return self._spell(text)
+
     def _spell(self, text: bytes) -> list[int]:
         """Tokens with exactly these bytes. llguidance's own loader would read "<|im_end|>" in a constant as EOS."""
-        # Each mask asks for all the fixed text ahead and uses its first token, so a long constant would be quadratic.
-        if len(text) > _SPELLED_BYTES:
-            text = text[:_SPELLED_BYTES].decode(errors="ignore").encode()
         if self._encode is not None:
             ids = self._encode(text.decode(errors="replace"))
             if self.special_ids.isdisjoint(ids) and b"".join(self.tokens[token_id] for token_id in ids) == text:
