@@ -69,7 +69,7 @@ def convert(value: Any, to: Any) -> Any:
 def _to_text(raw: bytes, content_type: str) -> str:
     header = Message()
     header["content-type"] = content_type
-    encoding = json.detect_encoding(raw)  # UTF-16 and byte order marks, as PowerShell and Notepad write
+    encoding: str = json.detect_encoding(raw)  # UTF-16 and byte order marks, as PowerShell and Notepad write
     if encoding == "utf-8":
         encoding = header.get_content_charset(encoding)
     try:

@@ -39,7 +39,7 @@ class Frontend:
         self.info = info
         self.defaults = defaults
         self.tokenizer = Tokenizer(info.files)
-        self.renderer = ChatRenderer(self.tokenizer, info.files)
+        self.renderer = ChatRenderer(self.tokenizer)
         self._router = router
         self._longest_token = max(map(len, self.tokenizer.vocabulary))
 
@@ -106,7 +106,7 @@ class Frontend:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         token_ids = self.tokenizer.encode(text, add_special_tokens)
         if len(token_ids) > 1 and token_ids[0] == token_ids[1] and add_special_tokens:
-            bos = self.tokenizer.named_token("bos_token")
+            bos = self.tokenizer.config.get("bos_token")
             if bos and text.startswith(bos) and not text.startswith(bos * 2):
                 del token_ids[0]  # a client that renders the template itself has written the BOS already
         return token_ids

@@ -1,6 +1,6 @@
 """Text and conversations to token ids. All of it may take long, and is safe to run in a thread."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -12,7 +12,6 @@ from baton.text.tokenizer import Tokenizer
 from baton.text.tools import ReplyPlan, ToolUse, plan_reply, prepare_chat
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -40,11 +39,11 @@ class Prompt(Struct, frozen=True):
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Tokenizer, files: Mapping[str, str]) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        named = {name: token for name in _NAMED_TOKENS if (token := tokenizer.named_token(name))}
+        files = tokenizer.files
         self.template, self._tool_template = (
-            ChatTemplate(files[name], named) if name in files else None
+            ChatTemplate(files[name], tokenizer.config) if name in files else None
             for name in ("chat_template.jinja", "tool_use.jinja")
         )
 

@@ -94,7 +94,7 @@ class _CompletionWriter(Writer):
             part.token_ids = ids
             if is_first:
                 part.prompt_token_ids = choice.prompt.token_ids
-        scored_ids, scores, offsets = ids, cast(list[Logprob | None], logprobs), []
+        scored_ids, scores, offsets = ids, cast(list[Logprob | None], logprobs), list[int]()
         if is_first and self._completion.echo:
             echo, offsets = self._echo(choice)
             part.text, self._lengths[choice.index] = echo + text, len(echo)

@@ -48,7 +48,7 @@ async def detokenize(frontends: Frontends, call: Call) -> Detokenized:
 
 async def tokenizer_info(frontends: Frontends, call: Call) -> TokenizerInfo:
     frontend = await frontends.get(call.http.query_params.get("model"))
-    named, template = frontend.tokenizer.named_token, frontend.renderer.template
+    named, template = frontend.tokenizer.config.get, frontend.renderer.template
     return TokenizerInfo(
         bos_token=named("bos_token"),
         eos_token=named("eos_token"),
