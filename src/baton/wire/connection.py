@@ -132,6 +132,10 @@ class AsyncConnection(Generic[T]):
             self._loop.add_reader(descriptor, self._read)
         self._look_again()
 
+    @property
+    def has_room(self) -> bool:
+        return self._connection.has_room
+
     async def established(self, timeout: float | None) -> None:
         timer = None if timeout is None else self._loop.call_later(timeout + 0.01, self._read)
         try:
@@ -155,7 +159,7 @@ class AsyncConnection(Generic[T]):
 
     async def send(self, items: Sequence[object]) -> None:
         """Wait until there is room, then `post`. Raises `PeerLost`."""
-        await self._until(lambda: self._connection.has_room)
+        await self._until(lambda: self.has_room)
         self.post(items)
 
     def close(self) -> None:

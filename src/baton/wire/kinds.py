@@ -38,7 +38,12 @@ class Kind(NamedTuple):
 _BY_CLASS: dict[type, Kind] = {}
 _BY_NAME: dict[str, Kind] = {}
 # A library's kinds are registered when its first value appears, so that nobody imports it needlessly.
-_PLUGINS = {"numpy": "baton.wire.arrays", "torch": "baton.wire.tensors", "tensordict": "baton.wire.tensordicts"}
+_PLUGINS = {
+    "numpy": "baton.wire.arrays",
+    "torch": "baton.wire.tensors",
+    "tensordict": "baton.wire.tensordicts",
+    "baton_guides": "baton.guides.guide",
+}
 
 
 def register(cls: type[T], dump: Callable[[T], object], load: Callable[[Any], T], name: str | None = None) -> None:

@@ -46,7 +46,7 @@ def main() -> None:
         os._exit(1)
 
     sockets = [socket.socket(fileno=descriptor) for descriptor in orders.sockets]
-    context = Context(name, orders.address, restarts=orders.restarts, sockets=sockets, on_change=report)
+    context = Context(name, *orders.place, restarts=orders.restarts, sockets=sockets, on_change=report)
     # A service manager signals the whole group at once, but engines must outlast the front ends that drain.
     signal.signal(signal.SIGTERM, lambda *_: context.note_signal())
     threading.Thread(target=answer_parent, name="supervised", daemon=True).start()

@@ -33,6 +33,7 @@ class Context:
         name: str,
         address: str,
         host: str = "127.0.0.1",
+        sharers: int = 1,
         restarts: int = 0,
         sockets: Sequence[socket.socket] = (),
         on_change: Callable[[], None] = lambda: None,
@@ -40,6 +41,7 @@ class Context:
         self.name = name
         self.address = address  # where to listen; the same after a restart
         self.host = host  # this machine, as the other workers reach it
+        self.sharers = sharers  # how many of the workers that were started with it, itself too, are on this machine
         self.restarts = restarts
         self.sockets = list(sockets)
         self.stopping = False
@@ -86,10 +88,14 @@ class Context:
         try:
             module, _, function = target.partition(":")
             getattr(import_module(module), function)(config(), self)
-        except BatonError as error:
-            self._state.failure = error.message
         except Exception as error:
-            log.exception("%s failed", self.name)
-            self._state.failure = f"{self.name} failed: {type(error).__name__}: {error}"
+            cause = error
+            while isinstance(cause, ExceptionGroup):
+                cause = cause.exceptions[0]
+            if isinstance(cause, BatonError):
+                self._state.failure = cause.message
+            else:
+                log.exception("%s failed", self.name)
+                self._state.failure = f"{self.name} failed: {type(cause).__name__}: {cause}"
         self._on_change()
         return self._state.failure is None

@@ -4,6 +4,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from baton.workers.context import Report
 
@@ -22,6 +23,14 @@ class Worker:
     gpus: float = 0
     env: Mapping[str, str] = field(default_factory=dict)
     sockets: Sequence[socket.socket] = ()  # shared with it as `Context.sockets`; not on Ray
+
+
+class Place(NamedTuple):
+    """As in `Context`."""
+
+    address: str
+    host: str
+    sharers: int
 
 
 class Process(ABC):
@@ -55,11 +64,11 @@ class Process(ABC):
 
 class Launcher(ABC):
     @abstractmethod
-    def place(self, workers: Sequence[Worker]) -> list[str]:
-        """Find room for the workers, and return the address at which each is to listen."""
+    def place(self, workers: Sequence[Worker]) -> list[Place]:
+        """Find room for the workers. Each keeps its place across restarts."""
 
     @abstractmethod
-    def launch(self, worker: Worker, address: str, restarts: int) -> Process: ...
+    def launch(self, worker: Worker, place: Place, restarts: int) -> Process: ...
 
     @abstractmethod
     def close(self) -> None: ...

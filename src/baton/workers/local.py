@@ -18,7 +18,7 @@ import psutil
 
 from baton.wire import Codec
 from baton.workers.context import Report
-from baton.workers.launcher import Launcher, Process, Worker
+from baton.workers.launcher import Launcher, Place, Process, Worker
 
 ASK, STOP = b"ask", b"stop"
 REPORTS = Codec[Report](Report, inline_bytes=sys.maxsize)
@@ -30,7 +30,7 @@ class Orders(NamedTuple):
     target: str
     config: bytes  # unpickled once `path` is in force
     path: list[str]
-    address: str
+    place: Place
     restarts: int
     sockets: list[int]
     die_with_thread: bool
@@ -42,11 +42,11 @@ class LocalLauncher(Launcher):
         short = len(os.fsencode(tempfile.gettempdir())) < 60
         self.folder = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
 
-    def place(self, workers: Sequence[Worker]) -> list[str]:
-        return [f"ipc://{self.folder / worker.name}" for worker in workers]
+    def place(self, workers: Sequence[Worker]) -> list[Place]:
+        return [Place(f"ipc://{self.folder / worker.name}", "127.0.0.1", len(workers)) for worker in workers]
 
-    def launch(self, worker: Worker, address: str, restarts: int) -> Process:
-        return _Child(worker, address, restarts)
+    def launch(self, worker: Worker, place: Place, restarts: int) -> Process:
+        return _Child(worker, place, restarts)
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -55,10 +55,10 @@ class LocalLauncher(Launcher):
 class _Child(Process):
     """Not `multiprocessing`'s spawn, which imports the main module again and adds a tracker process."""
 
-    def __init__(self, worker: Worker, address: str, restarts: int) -> None:
+    def __init__(self, worker: Worker, place: Place, restarts: int) -> None:
         sockets = [shared.fileno() for shared in worker.sockets]
         lasting = threading.current_thread() is threading.main_thread()
-        orders = Orders(worker.target, pickle.dumps(worker.config), sys.path, address, restarts, sockets, lasting)
+        orders = Orders(worker.target, pickle.dumps(worker.config), sys.path, place, restarts, sockets, lasting)
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         self._orders, self._reports = Pipe(our_output, readable=False), Pipe(our_input, writable=False)
         try:

@@ -7,10 +7,11 @@ import signal
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Self
 
 from baton.request.errors import SetupError
-from baton.workers.launcher import Launcher, Process, Worker
+from baton.workers.launcher import Launcher, Place, Process, Worker
 from baton.workers.local import LocalLauncher
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class _Post:
 
     worker: Worker
     launcher: Launcher
-    address: str
+    place: Place
     life: _Life | None = None
     info: Any = None
     proven: bool = False  # it has been ready once, so its settings work
@@ -58,6 +59,8 @@ class Supervisor:
     def __init__(self, ray: str | None = None, on_exit: Callable[[str, str], None] = lambda name, reason: None) -> None:
         self._ray: Launcher | None = None
         if ray:
+            if find_spec("ray") is None:
+                raise SetupError("--ray needs Ray; install Baton with its [ray] extra")
             from baton.workers.ray import RayLauncher
 
             self._ray = RayLauncher(ray)
@@ -68,16 +71,16 @@ class Supervisor:
         self._signals = 0
         self.folder = self._local.folder  # private, and removed at the end
 
-    def start(self, workers: Sequence[Worker]) -> list[str]:
-        """Start the workers without waiting, and return each one's `Context.address`."""
+    def start(self, workers: Sequence[Worker]) -> dict[str, str]:
+        """Start the workers without waiting, and return each one's `Context.address` by name."""
         remote = [worker for worker in workers if worker.on_ray and self._ray]
         local = [worker for worker in workers if not (worker.on_ray and self._ray)]
         for launcher, group in ((self._ray, remote), (self._local, local)):
             if launcher and group:
-                for worker, address in zip(group, launcher.place(group), strict=True):
-                    self._posts[worker.name] = post = _Post(worker, launcher, address)
+                for worker, place in zip(group, launcher.place(group), strict=True):
+                    self._posts[worker.name] = post = _Post(worker, launcher, place)
                     self._launch(post)
-        return [self._posts[worker.name].address for worker in workers]
+        return {worker.name: self._posts[worker.name].place.address for worker in workers}
 
     def wait_ready(self) -> dict[str, Any]:
         """What each worker passed to `Context.ready`, by name. Raises `SetupError` if one ends before that."""
@@ -149,7 +152,7 @@ class Supervisor:
         self.close()
 
     def _launch(self, post: _Post) -> None:
-        process = post.launcher.launch(post.worker, post.address, post.restarts)
+        process = post.launcher.launch(post.worker, post.place, post.restarts)
         post.life = _Life(process, self._clock, self._clock)
         log.debug("%s is starting (%s)", post.worker.name, process.label)
 

@@ -1,0 +1,24 @@
+"""The `baton` command. Each subcommand is a file, imported only when it is the one asked for."""
+
+import os
+import sys
+
+from baton.request.errors import BatonError
+
+# Idle pools of these libraries would spin on the cores that the kernels need. Children inherit the settings.
+_NO_THREAD_POOLS = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def main() -> None:
+    from baton.cli.commands import build
+    from baton.workers.logs import configure_logging
+
+    arguments = sys.argv[1:]
+    if arguments[:1] != ["run"]:  # a user's own model may want its pools
+        for name, value in _NO_THREAD_POOLS.items():
+            os.environ.setdefault(name, value)
+    try:
+        configure_logging("baton")
+        build(arguments)(arguments, prog_name="baton")
+    except BatonError as error:
+        sys.exit(f"baton: {' '.join(error.message.splitlines())}")

@@ -1,0 +1,80 @@
+"""The table of subcommands, and what they all get: a variable for each flag, and groups of shared flags."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+import baton
+
+# Each is `baton.cli.NAME`, which holds a function NAME, or a Typer `app` of further subcommands.
+COMMANDS = ("serve", "route", "run", "rollouts")
+
+
+def build(arguments: Sequence[str]) -> Callable[..., Any]:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
+        module = import_module(f"baton.cli.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(_with_flag_groups(getattr(module, name)))
+    group = typer.main.get_command(app)
+    _name_variables(group)
+    return group
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"baton {baton.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serve open language models. Every flag is also a variable: --kv-tokens is BATON_KV_TOKENS."""
+
+
+def _name_variables(group: Any) -> None:
+    for command in group.commands.values():
+        if hasattr(command, "commands"):
+            _name_variables(command)
+        for parameter in command.params:
+            flag = next((name for name in parameter.opts if name.startswith("--")), parameter.name)
+            parameter.envvar = parameter.envvar or f"BATON_{flag.lstrip('-').replace('-', '_').upper()}"
+            parameter.show_envvar = False  # the rule is shorter than the list
+
+
+def _with_flag_groups(function: Callable[..., None]) -> Callable[..., None]:
+    """A parameter whose type is a dataclass stands for that class's fields, each of them a flag."""
+    parameters = inspect.signature(function).parameters
+    groups: dict[str, Any] = {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if dataclasses.is_dataclass(parameter.annotation)
+    }
+
+    @functools.wraps(function)
+    def command(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        function(**values)
+
+    flat = [
+        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
+    ]
+    command.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    command.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    return command

@@ -1,0 +1,52 @@
+"""The parent's side of a command that serves HTTP: start the API workers, say where, and stop in order."""
+
+import json
+import logging
+import shlex
+import socket
+from collections.abc import Mapping
+
+from baton.cli.options import HttpFlags
+from baton.workers import Supervisor, Worker
+from baton.workers.logs import json_logs
+
+log = logging.getLogger(__name__)
+
+_LEAVE_SECONDS = 15  # on top of the drain: for moving streams to other servers, and for the exit itself
+
+
+def start_api_workers(
+    supervisor: Supervisor, target: str, config: object, listener: socket.socket, count: int
+) -> list[str]:
+    """Returns their names. They share `listener`, which outlives them, so no client is refused during a restart."""
+    env = {}
+    if count > 1:
+        (metrics := supervisor.folder / "metrics").mkdir()
+        env["PROMETHEUS_MULTIPROC_DIR"] = str(metrics)
+    workers = [Worker(f"api-{index}", target, config, env=env, sockets=[listener]) for index in range(count)]
+    supervisor.start(workers)
+    return [worker.name for worker in workers]
+
+
+def serve_until_signal(
+    supervisor: Supervisor, api_workers: list[str], listener: socket.socket, http: HttpFlags
+) -> None:
+    supervisor.run()
+    log.info("stopping: running requests get %g s; a second signal ends them now", http.drain_timeout)
+    listener.close()
+    supervisor.stop(api_workers, http.drain_timeout + _LEAVE_SECONDS)
+    supervisor.stop(timeout=5)
+
+
+def announce(listener: socket.socket, http: HttpFlags, facts: Mapping[str, str], path: str, body: object) -> None:
+    """End the start-up with the facts, the URL, and a request to paste that posts `body` to `path`."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if json_logs():
+        log.info("ready", extra={"fields": {"message": "ready", "url": url, **facts}})
+        return
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if http.api_key else ""
+    curl = f"curl -N {url}{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    lines = [f"  {name:<10}{value}" for name, value in facts.items()]
+    print("", f"Baton is ready at {url}", "", *lines, "", f"  {curl}", "", sep="\n", flush=True)

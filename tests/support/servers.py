@@ -1,0 +1,143 @@
+"""Start any `baton` command as a real process, on a free loopback port, and always stop it."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+BATON = [sys.executable, "-m", "baton"]
+
+
+def wait_for(condition: Callable[[], Any], timeout: float = 60, what: str = "the condition") -> Any:
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(0.02)
+    return value
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_gone(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass
+class Server:
+    port: int
+    process: subprocess.Popen
+    log_path: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def log(self) -> str:
+        """Standard output and standard error so far."""
+        return self.log_path.read_text(errors="replace")
+
+    @contextlib.contextmanager
+    def open(
+        self, path: str, body: Any = None, headers: Mapping[str, str] | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        """GET, or POST if there is a body: bytes as they are, anything else as JSON. Leaving hangs up."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+            headers = {"content-type": "application/json", **(headers or {})}
+            connection.request("GET" if body is None else "POST", path, data, headers)
+            with connection.getresponse() as response:
+                yield response
+
+    def call(self, path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> tuple[int, Any]:
+        """The status, and the reply: decoded if it is JSON, otherwise text."""
+        with self.open(path, body, headers) as response:
+            text = response.read().decode()
+            is_json = response.getheader("content-type", "").startswith("application/json")
+            return response.status, json.loads(text) if is_json else text
+
+    def healthy(self) -> bool:
+        try:
+            return self.call("/health")[0] == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def metric(self, name: str) -> float:
+        """Summed over its labels."""
+        samples = [line.rsplit(" ", 1) for line in self.call("/metrics")[1].splitlines() if not line.startswith("#")]
+        values = [float(value) for series, value in samples if series.partition("{")[0] == name]
+        assert values, f"/metrics has no {name}"
+        return sum(values)
+
+    def workers(self) -> dict[str, psutil.Process]:
+        """The live children by name, such as "engine-0", "api-0" or "worker-1"."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error, ValueError):
+                words = child.cmdline()
+                found[words[words.index("baton.workers") + 1]] = child
+        return found
+
+    def wait_until(self, condition: Callable[[], Any], timeout: float = 120) -> Any:
+        """As `wait_for`, but it fails at once if the server exits, and shows the log."""
+        try:
+            value = wait_for(lambda: condition() or self.process.poll() is not None, timeout)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}; the log ends:\n{self.log[-4000:]}") from None
+        assert self.process.poll() is None, f"the server exited with {self.process.returncode}:\n{self.log[-4000:]}"
+        return value
+
+
+@contextlib.contextmanager
+def running(
+    *arguments: object,
+    env: Mapping[str, str] | None = None,
+    port: int | None = None,
+    ready: Callable[[Server], Any] | None = Server.healthy,
+) -> Iterator[Server]:
+    """Run `baton ARGUMENTS --port N` in a process group of its own. With `ready=None` it does not wait."""
+    port = port or free_port()
+    with tempfile.TemporaryDirectory() as folder, (log_path := Path(folder, "log")).open("wb") as log:
+        process = subprocess.Popen(
+            [*BATON, *map(str, arguments), "--port", str(port)],
+            stdout=log,
+            stderr=log,
+            env={**os.environ, "TMPDIR": folder, **(env or {})},
+            start_new_session=True,
+        )
+        server = Server(port, process, log_path)
+        try:
+            if ready:
+                server.wait_until(lambda: ready(server))
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            print(server.log[-8000:])  # pytest shows it if the test failed
+
+
+def run_baton(*arguments: object, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Run a command that ends by itself."""
+    command = [*BATON, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, env={**os.environ, **(env or {})})
