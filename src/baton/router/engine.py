@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from baton.request.commands import EngineInfo, EngineStatus, Lease, Role
@@ -37,6 +37,7 @@ class Attempt:
     visited: list[str]  # names of the engines that have worked on the request, in order
     leases: dict["Engine", str] = field(default_factory=dict)  # not yet ended by `start_generate`
     drained_from: "Engine | None" = None
+    queued_seconds: float = 0.0
 
 
 def position(index: int, length: int, name: str) -> int:
@@ -56,7 +57,8 @@ class Engine(Member):
     def __init__(self, name: str, link: Link, settings: RouterSettings) -> None:
         super().__init__(name, settings, link.restarts)
         self.link = link
-        link.on_lost = self._eject
+        link.on_lost, link.on_leaving = self._eject, self._leaves
+        self.replaceable: Callable[[], bool] = lambda: False  # whether another engine could take its requests
         self.info: EngineInfo | None = None  # kept while it is down
         self.status: EngineStatus | None = None  # None while it is down
         self.totals: Counter[str] = Counter()  # the `TOTALS` of its status, carried over restarts
@@ -205,6 +207,10 @@ class Engine(Member):
         # All that we had there at any time during the call may be in its count.
         self._foreign_load = max(0, status.running + status.waiting - (ours + self._begun))
         self._set_state("draining" if status.state == "draining" else "up")
+
+    def _leaves(self) -> bool:
+        self._set_state("draining")
+        return self.replaceable()
 
     def _fell_silent(self) -> None:
         if self.status or not self.link.restarts:  # otherwise it is still loading its model

@@ -91,7 +91,9 @@ class Fleet:
 
         if kind == "upstream":
             return Upstream(address, self._settings)
-        return Engine(address.name, RemoteLink(address, self._settings), self._settings)
+        engine = Engine(address.name, RemoteLink(address, self._settings), self._settings)
+        engine.replaceable = lambda: any(o.state == "up" for name in engine.model_names for o in self.serving(name))
+        return engine
 
     def _forget(self, member: Member) -> None:
         log.info("%s has left the fleet", member.name)

@@ -14,7 +14,7 @@ from baton.request.generation import Request
 from baton.router.engine import Attempt, Engine
 from baton.router.fleet import Fleet
 from baton.router.member import log
-from baton.router.metrics import FAILOVERS, MIGRATIONS
+from baton.router.metrics import FAILOVERS, MIGRATIONS, QUEUE_WAIT
 from baton.router.permits import Ticket
 from baton.router.pool import Pool
 from baton.router.strategies import Events, Strategy
@@ -24,6 +24,7 @@ from baton.router.waits import Mailbox, Tripwire
 MAX_ATTEMPTS = 12
 MAX_FRUITLESS_LOSSES = 3  # engines lost with no new token in between
 FULL_ENGINE_PAUSE = 0.25  # seconds before a request under way tries a full engine again
+WIND_DOWN_SECONDS = 5.0
 
 
 class Generation:
@@ -31,29 +32,29 @@ class Generation:
 
     def __init__(self, requests: Sequence[Request], strategy: Strategy, fleet: Fleet, patient: bool) -> None:
         self.engines: list[str] = []  # names of those that have worked on it, in order
-        self._outbox: Mailbox[Event | None] = Mailbox()  # None says that a choice has ended
+        self._outbox: Mailbox[Event | None] = Mailbox()  # None only wakes the reader
         self._error: BatonError | None = None
         self._delivered = False
         self._strategy, self._fleet, self._ticket = strategy, fleet, Ticket(patient=patient)
         self._tasks = {request.id: fleet.spawn(self._run(request)) for request in requests}
-        self._ended = 0
+        self._live = len(self._tasks)
+        self._nudged = False
+        self._finished: set[str] = set()
         self._cancelled: set[str] = set()
         for task in self._tasks.values():
-            task.add_done_callback(lambda _: self._outbox.put(None))
+            task.add_done_callback(self._on_end)
 
     def __aiter__(self) -> "Generation":
         return self
 
     async def __anext__(self) -> list[Event]:
-        while self._ended < len(self._tasks) and not self._error:
-            items = await self._outbox.take()
-            events = [item for item in items if item is not None]
-            self._ended += len(items) - len(events)
+        while self._outbox.has_items or (self._live and not self._error):
+            events = [item for item in await self._outbox.take() if item is not None]
             if self._cancelled:
                 events = [event for event in events if event.id not in self._cancelled]
             # Choices are admitted together: while nothing has gone out, one's refusal comes before another's events.
-            if events and (self._delivered or not self._error):
-                self._delivered = True
+            if (events or self._nudged) and (self._delivered or not self._error):
+                self._delivered, self._nudged = True, False
                 return events
         if self._error:
             raise self._error
@@ -62,16 +63,22 @@ class Generation:
     def cancel(self, request_id: str) -> None:
         """Stop one choice. No more of its events come."""
         self._cancelled.add(request_id)
-        if not self._tasks[request_id].cancelling():
-            self._tasks[request_id].cancel()
+        task = self._tasks[request_id]
+        if task.done() or task.cancelling():
+            return
+        if request_id in self._finished:  # it is only reading its stream's end, which keeps the connection usable
+            asyncio.get_running_loop().call_later(WIND_DOWN_SECONDS, task.cancel)
+        else:
+            task.cancel()
 
     def close(self) -> None:
         for request_id in self._tasks:
             self.cancel(request_id)
 
-    def hand_back(self) -> None:
-        """End with `Draining`. The engine keeps the KV cached."""
-        self._fail(Draining("the server is shutting down"))
+    def nudge(self) -> None:
+        """Wake the reader, with an empty list if no event is ready."""
+        self._nudged = True
+        self._outbox.put(None)
 
     async def _run(self, request: Request) -> None:
         try:
@@ -81,6 +88,10 @@ class Generation:
         except Exception as error:
             log.exception("the strategy failed")
             self._fail(BatonError(f"the strategy failed: {type(error).__name__}: {error}"))
+
+    def _on_end(self, task: asyncio.Task[None]) -> None:
+        self._live -= 1
+        self._outbox.put(None)
 
     def _fail(self, error: BatonError) -> None:
         self._error = self._error or error
@@ -141,7 +152,7 @@ class _Choice:
         strategy = partial(self._migrate, attempt=attempt) if self._drained else self._generation._strategy
         try:
             async with attempt.tripwire, contextlib.aclosing(strategy(request, pool)) as events:
-                await self._relay(events)
+                await self._relay(events, pool, attempt)
         except EngineLost:
             self._failed_on.update(engine.name for engine in self._engines() if engine.state != "up")
             raise
@@ -154,16 +165,21 @@ class _Choice:
                 if self._fingerprint is None:  # it had not started, so there is nothing to fetch
                     self._let_go()
 
-    async def _relay(self, events: Events) -> None:
+    async def _relay(self, events: Events, pool: Pool, attempt: Attempt) -> None:
         request_id, output, put = self._request.id, self._output, self._generation._outbox.put
         async for event in events:
             if self._finished:
                 raise BatonError("the strategy yielded an event after the request had finished")
             if type(event) is Tokens:
                 output += event.token_ids
-                self._finished = event.finish is not None
+                if event.finish is not None:  # permits are free before the client can send its next request
+                    self._finished = True
+                    self._generation._finished.add(request_id)
+                    pool.release_all()
                 put(Tokens(request_id, event.token_ids, event.logprobs, event.finish))
             elif type(event) is Started:
+                if self._fingerprint is None:
+                    QUEUE_WAIT.observe(attempt.queued_seconds + event.queued_seconds)
                 self._fingerprint = event.fingerprint
                 put(replace(event, id=request_id))
             else:

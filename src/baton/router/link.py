@@ -26,6 +26,7 @@ class Link(ABC):
     restarts = False  # whether this command brings a lost engine back, so that requests should wait for it
     moves_kv = True
     on_lost: Callable[[str], None]  # for a link that learns by itself that its engine is gone
+    on_leaving: Callable[[], bool]  # its server is shutting down; answers whether requests have anywhere to go
 
     @abstractmethod
     async def info(self) -> EngineInfo: ...

@@ -4,7 +4,7 @@ from prometheus_client import Counter, Histogram
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
-QUEUE_WAIT = Histogram("baton_queue_wait_seconds", "Time that a request waited for its first permit", buckets=_SECONDS)
+QUEUE_WAIT = Histogram("baton_queue_wait_seconds", "Time in the router's and the engine's queue", buckets=_SECONDS)
 FAILOVERS = Counter("baton_failovers", "Requests that went on after their engine was lost")
 MIGRATIONS = Counter("baton_migrations", "Requests that went on after their engine was drained")
 TRANSFERS = Counter("baton_kv_transfers", "KV transfers that the router asked for", ["outcome"])

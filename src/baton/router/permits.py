@@ -10,7 +10,6 @@ from typing import Any
 
 from baton.request.errors import BatonError, Overloaded, Unavailable
 from baton.router.member import Member
-from baton.router.metrics import QUEUE_WAIT
 from baton.router.settings import RouterSettings
 
 Candidates = Callable[[], Sequence[Member]]  # asked again whenever the fleet changes
@@ -51,9 +50,9 @@ class PermitQueue:
     def __len__(self) -> int:
         return len(self._claims)
 
-    async def wait(self, claim: Claim) -> None:
-        """Return once `claim.take` has been called. The caller gives those permits back, even if cancelled here."""
-        first, start = not claim.ticket.admitted, time.monotonic()
+    async def wait(self, claim: Claim) -> float:
+        """The seconds until `claim.take` was called. The caller gives those permits back, even if cancelled here."""
+        start = time.monotonic()
         bisect.insort(self._claims, claim, key=lambda other: other.ticket.number)
         try:
             self._dispatch()
@@ -67,8 +66,7 @@ class PermitQueue:
                 self.wake()  # it may have stood in the way of others
             elif not claim.answer.cancelled():
                 claim.answer.exception()  # asyncio logs an error that nobody has looked at
-        if first:
-            QUEUE_WAIT.observe(time.monotonic() - start)
+        return time.monotonic() - start
 
     def wake(self) -> None:
         """Call this when a permit is free or a member has changed."""

@@ -86,7 +86,8 @@ class Pool:
                 self._picks[engine] += 1
 
         candidates = [partial(self._candidates, want) for want in wants]
-        await self._queue.wait(Claim(self._ticket, candidates, rank, take, list(self._picks)))
+        claim = Claim(self._ticket, candidates, rank, take, list(self._picks))
+        self._attempt.queued_seconds += await self._queue.wait(claim)
         return chosen[0] if len(wants) == 1 else tuple(chosen)
 
     def release(self, engine: Engine) -> None:

@@ -1,7 +1,6 @@
-"""The link to another Baton server, over HTTP, and the bodies that both ends share."""
+"""The link to another Baton server, over HTTP."""
 
 import asyncio
-import base64
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Iterator
@@ -13,11 +12,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.request.commands import EngineInfo, EngineStatus, Lease
-from baton.request.errors import BatonError, Draining, EngineLost, InvalidRequest, Problem, Unauthorized
+from baton.request.errors import BatonError, Draining, EngineLost, Problem, Unauthorized
 from baton.request.events import Event, Failed, Started, Tokens
 from baton.request.generation import Request
 from baton.router.addresses import Address
 from baton.router.link import Control, Link
+from baton.router.protocol import GenerateBody, Line, Reservation, lease_from_text, lease_to_text
 from baton.router.settings import RouterSettings
 
 T = TypeVar("T")
@@ -25,32 +25,11 @@ T = TypeVar("T")
 CONNECT_SECONDS = 5
 KEEP_ALIVE_SECONDS = 2  # below the server's, so that it never closes a connection as we reuse it
 
-_decode_events = msgspec.json.Decoder(Started | Tokens | Failed).decode_lines
-
-
-class GenerateBody(Struct, frozen=True, omit_defaults=True):
-    request: Request
-    lease: str | None = None  # the name under which `prep_recv` reserved room
-
-
-class Reservation(Struct, frozen=True):
-    kv_append_metadata: str
-    prefix_matched_length: int
+_decode_events = msgspec.json.Decoder(Line).decode_lines
 
 
 class _ErrorReply(Struct):
     error: Problem
-
-
-def lease_to_text(lease: Lease) -> str:
-    return base64.urlsafe_b64encode(msgspec.msgpack.encode(lease)).decode()
-
-
-def lease_from_text(text: str) -> Lease:
-    try:
-        return msgspec.msgpack.decode(base64.urlsafe_b64decode(text), type=Lease)
-    except (ValueError, msgspec.DecodeError):
-        raise InvalidRequest("kv_addr_info is not the kv_append_metadata of a prep_recv", "kv_addr_info") from None
 
 
 class RemoteLink(Link):
@@ -85,8 +64,10 @@ class RemoteLink(Link):
                             yield event
                         elif type(event) is Started:
                             yield replace(event, engine=self._address.name)
-                        else:
+                        elif type(event) is Failed:
                             raise event.problem.to_error()
+                        elif not finished and self.on_leaving():
+                            raise Draining(f"{self._address.name} is shutting down")
                 if not finished:
                     raise EngineLost(f"{self._address.name} ended a stream early")
             except Draining:

@@ -27,7 +27,7 @@ from baton.router.settings import RouterSettings
 from baton.router.strategies import Events, Strategy
 from baton.wire import Transport
 
-LEAVE_SECONDS = 10.0
+SETTLE_SECONDS = 2.0
 
 
 class Router:
@@ -80,6 +80,14 @@ class Router:
         with self.plan.edit() as plan:
             plan.strategy, plan.strategy_changes = spec, plan.strategy_changes + 1
         self._strategy, self._strategy_changes = strategy, plan.strategy_changes
+
+    async def settle(self) -> None:
+        """Apply added and removed URLs now, and give new members a moment for their first health check."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SETTLE_SECONDS):
+                await self.fleet.follow(self.plan.read().sources)
+                while any(member.state == "starting" for member in self.fleet.members.values()):
+                    await self.fleet.changed.wait()
 
     async def ready(self) -> None:
         """Wait until a request can be served, and every engine of this command has answered."""
@@ -134,13 +142,13 @@ class Router:
         await refresh(self.fleet.engines)
         return list(metric_families(list(self.fleet.members.values()), len(self.fleet.queue), self.fleet.departed))
 
-    async def leave(self) -> None:
-        """Hand other routers their requests back, and return once they have fetched the KV."""
+    async def leave(self, timeout: float = 30.0) -> None:
+        """Tell other routers to move their requests, and return once each has fetched its KV or has finished."""
         self.leaving = True
         for generation in self.routed:
-            generation.hand_back()
+            generation.nudge()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(LEAVE_SECONDS):
+            async with asyncio.timeout(timeout):
                 while self.routed:
                     await asyncio.sleep(0.02)
 

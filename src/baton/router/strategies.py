@@ -33,7 +33,7 @@ async def cache_aware(request: Request, pool: Pool) -> Events:
 
     def cost(engine: Engine) -> tuple[bool, int]:
         # Matches count in quarters of the prompt: a chat template's few common tokens attract nobody.
-        return engine.load >= 2 * idlest + HOT_SPOT, -(4 * pool.cached(engine) // len(request.prompt))
+        return engine.load >= 2 * idlest + HOT_SPOT, -(4 * pool.cached(engine) // max(1, len(request.prompt)))
 
     engine = await pool.pick(cost=cost)
     holder = max(pool.engines, key=pool.cached, default=engine)

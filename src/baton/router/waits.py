@@ -14,6 +14,10 @@ class Mailbox(Generic[T]):
         self._items: list[T] = []
         self._reader: asyncio.Future[None] | None = None
 
+    @property
+    def has_items(self) -> bool:
+        return bool(self._items)
+
     def put(self, item: T) -> None:
         self._items.append(item)
         if self._reader is not None and not self._reader.done():

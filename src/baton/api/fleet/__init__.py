@@ -1,0 +1,12 @@
+"""The routes that make servers into a fleet: for other routers, for operators, and to foreign upstreams."""
+
+from baton.api.endpoint import Endpoint
+from baton.api.fleet.control import control_endpoints
+from baton.api.fleet.engine import engine_endpoints
+from baton.api.fleet.microserving import microserving_endpoints
+from baton.frontend import Frontends
+
+
+def fleet_endpoints(frontends: Frontends) -> list[Endpoint]:
+    router = frontends.router
+    return [*engine_endpoints(router), *microserving_endpoints(frontends), *control_endpoints(router)]

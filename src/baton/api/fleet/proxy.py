@@ -1,0 +1,190 @@
+"""Pass /v1 requests through to upstreams, under the same permits and queue as engines."""
+
+import dataclasses
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import aiohttp
+from starlette.responses import Response
+
+from baton.api.endpoint import Call, Endpoint
+from baton.api.responses import Stream
+from baton.frontend.frontend import ModelNotFound
+from baton.request.errors import BatonError, InvalidRequest, NotFound, Unavailable
+from baton.router import Router
+from baton.router.generation import MAX_FRUITLESS_LOSSES
+from baton.router.member import Member
+from baton.router.metrics import FAILOVERS, QUEUE_WAIT
+from baton.router.permits import Claim, Ticket
+from baton.router.remote import describe
+from baton.router.upstream import Upstream
+
+Handler = Callable[[Call], Awaitable[Any]]
+
+# These describe one connection, or are set again by whoever sends.
+_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
+_NOT_SENT = _HOP | {"host", "authorization", "proxy-authorization", "cookie", "expect"}
+_NOT_SENT |= {"accept-encoding", "content-encoding"}
+_NOT_RETURNED = _HOP | {"date", "server", "x-request-id", "x-baton-engine", "set-cookie"}
+_PLAIN_PATH = re.compile(r"(/+\w[\w.:-]*)+/*", re.ASCII)  # no "..", which would reach routes outside /v1
+
+
+def with_upstreams(endpoints: Sequence[Endpoint], router: Router) -> list[Endpoint]:
+    """The same routes, with each /v1 request going to whoever has its model."""
+    proxy = _Proxy(router)
+
+    def wrapped(endpoint: Endpoint) -> Endpoint:
+        if endpoint.method == "POST" and endpoint.path.startswith("/v1/"):
+            return dataclasses.replace(endpoint, handler=partial(proxy.dispatch, endpoint.handler))
+        if endpoint.path.startswith("/v1/models"):
+            return dataclasses.replace(endpoint, handler=partial(proxy.models, endpoint.handler))
+        return endpoint
+
+    summary = "Any other route of an upstream, such as /v1/embeddings"
+    rest = Endpoint("POST", "/v1/{route:path}", partial(proxy.dispatch, _no_such_route), summary=summary)
+    return [*map(wrapped, endpoints), rest]
+
+
+async def _no_such_route(call: Call) -> None:
+    raise NotFound(f"There is no route {call.http.scope['path'][:200]}. /openapi.json lists what this server supports.")
+
+
+class _Proxy:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def models(self, own: Handler, call: Call) -> Any:
+        cards = {name: card for upstream in self._upstreams() for name, card in upstream.models.items()}
+        cards = {name: card for name, card in cards.items() if name not in self._router.models}
+        if name := call.http.path_params.get("name"):
+            return cards.get(name) or await own(call)
+        return {"object": "list", "data": [*(await own(call)).data, *cards.values()]}
+
+    async def dispatch(self, own: Handler, call: Call) -> Any:
+        if not self._upstreams():
+            return await own(call)
+        model, models = _model_of(call), self._router.models
+        upstreams = self._serving(model)
+        if models and (model is None or model in models):
+            engines = self._router.fleet.serving(model or "") if own is not _no_such_route else []
+            if not upstreams or _least_load(engines) <= _least_load(upstreams):
+                return await own(call)
+        if not upstreams:
+            served = ", ".join([*models, *dict.fromkeys(n for upstream in self._upstreams() for n in upstream.models)])
+            if model is None:
+                raise InvalidRequest(f"`model` is required, since this server has {served}.", "model")
+            raise ModelNotFound(f"The model `{model[:200]}` does not exist. This server has {served}.", "model")
+        if not _PLAIN_PATH.fullmatch(call.http.scope["path"]):
+            return await _no_such_route(call)
+        return await self._forward(call, model)
+
+    def _upstreams(self) -> list[Upstream]:
+        return [member for member in self._router.fleet.members.values() if isinstance(member, Upstream)]
+
+    def _serving(self, model: str | None) -> list[Upstream]:
+        upstreams = self._upstreams()
+        if listing := [upstream for upstream in upstreams if model in upstream.models]:
+            return listing
+        if model in self._router.models:
+            return []
+        if not self._router.models and len({frozenset(u.models) for u in upstreams if u.models}) <= 1:
+            return upstreams  # they are all alike, and many servers take any name
+        return [upstream for upstream in upstreams if not upstream.models and upstream.state == "up"]
+
+    async def _forward(self, call: Call, model: str | None) -> Response | Stream:
+        ticket, tried = Ticket(), list[Member]()
+
+        def rank(upstream: Upstream) -> tuple[bool, int, int]:
+            return upstream in tried, upstream.load, upstream.last_picked
+
+        while True:
+            permit = _Permit(self._router)
+            try:
+                claim = Claim(ticket, [partial(self._serving, model)], rank, permit.take)
+                QUEUE_WAIT.observe(await self._router.fleet.queue.wait(claim))
+                upstream = permit.upstream
+                assert upstream
+                call.headers["x-baton-engine"] = upstream.name
+                try:
+                    return await self._ask(call, upstream, permit)
+                except (aiohttp.ClientError, OSError) as error:  # the client has had no byte yet
+                    trouble = f"the connection to {upstream.name} failed: {describe(error)}"
+                    upstream.suspect(trouble)
+                    tried.append(upstream)
+                    if len(tried) == MAX_FRUITLESS_LOSSES or not any(u.state == "up" for u in self._serving(model)):
+                        raise Unavailable(trouble) from error
+                    FAILOVERS.inc()
+            finally:
+                if not permit.streaming:
+                    permit.give_back()
+
+    async def _ask(self, call: Call, upstream: Upstream, permit: "_Permit") -> Response | Stream:
+        settings, query = self._router.settings, call.http.url.query
+        headers = _without(call.http.headers, _NOT_SENT) | upstream.address.headers(settings.upstream_key)
+        if not (settings.upstream_key or settings.api_key) and (key := call.http.headers.get("authorization")):
+            headers["Authorization"] = key  # it is not ours, so it is the upstream's
+        url = upstream.address.url + call.http.scope["path"] + (f"?{query}" if query else "")
+        response = await upstream.session.post(url, data=call.raw, headers=headers, allow_redirects=False)
+        try:
+            returned = _without(response.headers, _NOT_RETURNED)
+            if response.content_type == "application/json":  # read whole, so that a cut reply can be tried again
+                return Response(await response.read(), response.status, returned)
+            first = await response.content.readany()
+            permit.streaming = True
+            media_type = returned.pop("content-type", "application/octet-stream")
+            return Stream(_relay(first, response, upstream, permit), media_type, returned, response.status)
+        finally:
+            if not permit.streaming:
+                response.close()
+
+
+class _Permit:
+    def __init__(self, router: Router) -> None:
+        self.upstream: Upstream | None = None
+        self.streaming = False  # the stream gives it back
+        self._queue = router.fleet.queue
+
+    def take(self, members: Sequence[Member]) -> None:
+        assert isinstance(members[0], Upstream)
+        self.upstream = members[0]
+        self.upstream.active += 1
+
+    def give_back(self) -> None:
+        if self.upstream:
+            self.upstream.active -= 1
+            self._queue.wake()
+
+
+async def _relay(
+    chunk: bytes, response: aiohttp.ClientResponse, upstream: Upstream, permit: _Permit
+) -> AsyncGenerator[bytes, None]:
+    try:
+        while chunk:
+            yield chunk
+            chunk = await response.content.readany()
+    except (aiohttp.ClientError, OSError) as error:
+        upstream.suspect(f"the connection to {upstream.name} failed: {describe(error)}")
+        yield b"\n\n"  # ends an event that was cut, so that the error is one of its own
+        raise Unavailable(f"{upstream.name} broke off in the middle of the reply") from error
+    finally:
+        response.close()
+        permit.give_back()
+
+
+def _model_of(call: Call) -> str | None:
+    try:
+        model = call.json.get("model") if isinstance(call.json, dict) else None
+    except BatonError:  # perhaps the upstream can read it
+        return None
+    return model if isinstance(model, str) else None
+
+
+def _least_load(members: Sequence[Member]) -> float:
+    return min((member.load for member in members if member.state == "up"), default=float("inf"))
+
+
+def _without(headers: Mapping[str, str], names: set[str]) -> dict[str, str]:
+    kept = {name.lower(): value for name, value in headers.items() if name.lower() not in names}
+    return {name: value for name, value in kept.items() if value.isascii() and not name.startswith("access-control-")}
