@@ -85,7 +85,9 @@ class Generation:
             await _Choice(request, self).run()
         except BatonError as error:
             self._fail(error)
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if self._tasks[request.id].cancelling():
+                raise
             log.exception("the strategy failed")
             self._fail(BatonError(f"the strategy failed: {type(error).__name__}: {error}"))
 

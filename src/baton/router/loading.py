@@ -30,7 +30,7 @@ def load_strategy(spec: str) -> Strategy:
     except TypeError:
         usable = False
     else:
-        usable = not inspect.iscoroutinefunction(strategy)
+        usable = not (inspect.iscoroutinefunction(strategy) or inspect.isgeneratorfunction(strategy))
     if not usable:
         raise SetupError(f"{spec} must be an async generator that takes (request, pool) and yields events", "strategy")
     return cast(Strategy, strategy)

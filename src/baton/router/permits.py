@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton.request.errors import BatonError, Overloaded, Unavailable
+from baton.request.errors import EngineLost, Overloaded, Unavailable
 from baton.router.member import Member
 from baton.router.settings import RouterSettings
 
@@ -79,7 +79,7 @@ class PermitQueue:
         hopeful = ("up", "starting") if ticket.patient else ("up",)
         for members in (want() for want in claim.wants):
             if not (ticket.admitted and ticket.patient) and not any(member.state in hopeful for member in members):
-                raise _nothing_serves(members)
+                raise (Unavailable if ticket.patient else EngineLost)(_outage(members))
         if not ticket.admitted:
             waiting = {other.ticket for other in self._claims if not other.ticket.admitted}
             if len(waiting) > self._settings.queue:
@@ -130,6 +130,6 @@ class PermitQueue:
         return chosen
 
 
-def _nothing_serves(members: Sequence[Member]) -> BatonError:
+def _outage(members: Sequence[Member]) -> str:
     causes = "; ".join(member.trouble or f"{member.name} is {member.state}" for member in members[:3])
-    return Unavailable(f"no engine is in service: {causes}" if causes else "no engine is in service")
+    return f"no engine is in service: {causes}" if causes else "no engine is in service"
