@@ -1,0 +1,112 @@
+import json
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import baton
+from baton.engine.runner import Runner
+from baton.request.errors import InvalidRequest, SetupError, Unavailable
+from tests.support.models import SMOLLM, tiny_llama
+
+SETTINGS = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with baton.LLM(tiny_llama(), threads=1) as llm:
+        yield llm
+
+
+def test_the_real_model_answers():
+    with baton.LLM(SMOLLM, quantize="int8") as llm:
+        (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], temperature=0)
+    assert "Paris" in reply.text
+    assert reply.finish_reason == "stop"
+
+
+def test_prompts_come_as_text_or_ids_one_or_many(llm):
+    first, second = llm.generate(["Once upon a time", "Hello"], **SETTINGS)
+    assert len(first.token_ids) == len(first.logprobs) == 12
+    assert all(-math.inf < logprob <= 0 for logprob in first.logprobs)
+    ids = second.prompt_token_ids
+    for prompt in ("Hello", ids, [ids], np.array(ids), [np.array(ids)]):
+        assert llm.generate(prompt, **SETTINGS) == [second]
+    assert llm.generate([]) == []
+
+
+def test_choices_scores_and_alternatives(llm):
+    replies = llm.generate(["Hello", "Once"], n=2, logprobs=3, prompt_logprobs=True, **SETTINGS)
+    assert [reply.prompt_token_ids == replies[0].prompt_token_ids for reply in replies] == [True, True, False, False]
+    assert replies[0].token_ids != replies[1].token_ids
+    assert [len(top) for top in replies[0].top_logprobs] == [3] * 12
+    assert len(replies[0].prompt_logprobs) == len(replies[0].prompt_token_ids) - 1
+
+
+def test_more_prompts_than_a_server_takes_in_one_call(llm):
+    replies = llm.generate([[3 + index % 400] for index in range(1500)], max_tokens=1, seed=0)
+    assert [reply.prompt_token_ids for reply in replies] == [[3 + index % 400] for index in range(1500)]
+
+
+def test_guides_and_tools(llm):
+    assert llm.generate("Hello", choice=["yes", "no"])[0].text in ("yes", "no")
+    assert llm.chat(HELLO, regex="[0-9]{3}")[0].text.isdecimal()
+    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
+    schema["type"] = "object"
+    for reply in llm.chat([HELLO, HELLO], json_schema=schema):
+        assert list(json.loads(reply.text)) == ["ok"]
+    tools = [{"type": "function", "function": {"name": "check", "parameters": schema}}]
+    (reply,) = llm.chat(HELLO, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert (reply.finish_reason, [call.name for call in reply.tool_calls]) == ("tool_calls", ["check"])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "says"),
+    [
+        ("Hello", {"max_token": 3}, "max_token"),
+        ("Hello", {"temperature": -1}, "temperature"),
+        ("Hello", {"regex": "(a"}, "regex"),
+        ("Hello", {"regex": "a", "choice": ["a"]}, "at most one"),
+        (["Hello", [5] * 5000], {}, "5000"),
+        ([[5, 9999]], {}, "9999"),
+        ([None], {}, "prompts must be"),
+        (HELLO, {}, "prompts must be"),
+    ],
+)
+def test_bad_input_is_named_and_the_next_call_works(llm, prompts, settings, says):
+    with pytest.raises(InvalidRequest, match=says):
+        llm.generate(prompts, **settings)
+    assert llm.generate("Hello", **SETTINGS)[0].finish_reason == "length"
+
+
+async def test_threads_and_running_event_loops_may_call_it(llm):
+    prompts = [f"Count to {number}" for number in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        apart = list(pool.map(lambda prompt: llm.generate(prompt, **SETTINGS)[0], prompts))
+    assert apart == llm.generate(prompts, **SETTINGS)
+
+
+def test_failures_to_start_are_clear_and_closing_leaves_no_thread(tmp_path):
+    before = set(threading.enumerate())
+    with pytest.raises(SetupError, match="no model file or folder"):
+        baton.LLM(tmp_path / "missing")
+    with pytest.raises(SetupError, match="none, int8, int4"):
+        baton.LLM(tiny_llama(), quantize="q8")
+    with baton.LLM(tiny_llama()) as llm:
+        llm.generate("Hello", **SETTINGS)
+    with pytest.raises(Unavailable, match="closed"):
+        llm.generate("Hello")
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+def test_a_crash_of_the_engine_is_raised_and_does_not_hang(monkeypatch):
+    with baton.LLM(tiny_llama()) as llm:
+        monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(ZeroDivisionError):
+                llm.generate("Hello")
