@@ -107,11 +107,12 @@ class Driven:
     def ask(self, kind, *fields):
         return self.reply(self.begin(kind, *fields))
 
-    def submit(self, *requests: Request, leases=(), peer: bytes = PEER) -> list[Answer]:
+    def submit(self, *requests: Request, lease=None, peer: bytes = PEER) -> list[Answer]:
         """Under fresh ids, which `id_of` tells."""
         fresh = [replace(request, id=new_id()) for request in requests]
         self.answers |= {request.id: Answer() for request in fresh}
-        self.tell(Generate(fresh, list(leases)), peer)
+        for request in fresh:
+            self.tell(Generate(request, lease), peer)
         return [self.answers[request.id] for request in fresh]
 
     def id_of(self, answer: Answer) -> str:
@@ -121,8 +122,8 @@ class Driven:
         self.until(lambda: all(answer.ended for answer in answers))
         return answers
 
-    def run(self, request: Request, leases=()) -> Answer:
-        (answer,) = self.finish(self.submit(request, leases=leases))
+    def run(self, request: Request, lease=None) -> Answer:
+        (answer,) = self.finish(self.submit(request, lease=lease))
         if answer.error:
             raise answer.error
         return answer

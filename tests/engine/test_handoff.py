@@ -40,7 +40,7 @@ def test_a_split_request_equals_a_whole_one(start, network):
         100,
         7,
     )
-    assert decode.run(REQUEST, ["lease"]) == start().run(REQUEST)
+    assert decode.run(REQUEST, "lease") == start().run(REQUEST)
     assert decode.status.computed_tokens == REQUEST.max_tokens
     assert (decode.status.leases, decode.status.pages_in_use, prefill.status.pages_in_use) == (0, 0, 0)
 
@@ -53,7 +53,7 @@ def test_only_what_the_receiver_lacks_is_sent(start, has):
     assert (lease.begin, lease.end) == (has, 100)
     prefill.ask(RemoteSend, TOKENS, 0, lease)
     assert prefill.status.kv_sent_tokens == decode.status.kv_received_tokens == 100 - has
-    assert decode.run(REQUEST, ["lease"]) == start().run(REQUEST)
+    assert decode.run(REQUEST, "lease") == start().run(REQUEST)
 
 
 def test_a_lease_can_be_filled_in_parts_and_released_into_the_cache(start):
@@ -79,7 +79,7 @@ def test_sending_overlaps_the_prefill_and_a_broken_send_costs_only_time(start):
     with pytest.raises(Conflict, match="cancelled"):
         prefill.reply(send)
     assert prefill.status.computed_tokens < 50
-    answer = decode.run(REQUEST, ["lease"])
+    answer = decode.run(REQUEST, "lease")
     assert answer.starts[0].cached_tokens == 10
     assert answer == start().run(REQUEST)
 
@@ -93,7 +93,7 @@ def test_a_narrow_window_and_preempted_senders_deliver_all(start, monkeypatch):
     prefill.ask(RemoteSend, request.prompt[:-1], 0, reserve(decode, request.prompt[:-1]))
     assert prefill.status.preemptions > 0
     assert decode.status.kv_received_tokens == prefill.status.kv_sent_tokens == 400
-    assert decode.run(request, ["lease"]) == start().run(request)
+    assert decode.run(request, "lease") == start().run(request)
 
 
 def test_a_drained_request_moves_with_its_kv(start):
@@ -103,7 +103,7 @@ def test_a_drained_request_moves_with_its_kv(start):
     old.ask(Drain)
     computed, tokens = old.status.computed_tokens, (REQUEST.prompt + begun.token_ids)[:-1]
     old.ask(RemoteSend, tokens, 0, reserve(new, tokens))
-    rest, whole = new.run(replace(REQUEST, output=begun.token_ids), ["lease"]), start().run(REQUEST)
+    rest, whole = new.run(replace(REQUEST, output=begun.token_ids), "lease"), start().run(REQUEST)
     assert (begun.token_ids + rest.token_ids, begun.logprobs + rest.logprobs) == (whole.token_ids, whole.logprobs)
     assert (old.status.computed_tokens, new.status.computed_tokens) == (computed, 11)
 

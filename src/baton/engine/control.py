@@ -49,8 +49,8 @@ class Control:
             if reply := self._begin(peer, command):
                 self._jobs.replies[peer].append(reply)
         except BatonError as error:
-            refused = command.requests if isinstance(command, Generate) else [command]
-            self._jobs.replies[peer] += [Failed(each.id, error.to_problem()) for each in refused]
+            refused = command.request if isinstance(command, Generate) else command
+            self._jobs.replies[peer].append(Failed(refused.id, error.to_problem()))
 
     def forget(self, peer: Peer) -> None:
         """A front end is gone. Its leases stay, because another one may claim them."""
@@ -61,7 +61,7 @@ class Control:
     def poll(self, thorough: bool) -> None:
         """Take in what happened off the step loop. Unless `thorough`, look only where something is expected."""
         engine = self._engine
-        engine.intake.poll(thorough)
+        engine.intake.poll()
         if thorough or engine.receiver.reservations:
             engine.receiver.poll(expire=thorough)
         if thorough or engine.sender.active:
@@ -89,8 +89,8 @@ class Control:
         engine = self._engine
         match command:
             case Generate():
-                for name in command.leases:
-                    engine.receiver.release(name, claimed=True)
+                if command.lease is not None:
+                    engine.receiver.release(command.lease, claimed=True)
                 if self._state == "draining":
                     raise self._draining()
                 engine.intake.admit(peer, command)

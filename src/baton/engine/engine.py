@@ -105,6 +105,7 @@ class Engine:
         self._pool.audit([*(job.table for job in self.jobs), *leased])
 
     def close(self) -> None:
+        self.intake.close()
         self.sender.close()
         self.receiver.close()
 

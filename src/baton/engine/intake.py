@@ -1,7 +1,6 @@
-"""The way in. A command's requests are checked, counted and given their guides together, or refused together."""
+"""The way in: a request is checked, counted and given its guide before it joins the scheduler's queue."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from baton.engine.generation import Generation
 from baton.engine.jobs import Jobs
@@ -12,63 +11,50 @@ from baton.request.errors import BatonError, Overloaded
 from baton.wire import Peer
 
 
-@dataclass(eq=False)
-class _Group:
-    generations: list[Generation]
-    guides: dict[Generation, PendingMatcher]
-
-
 class Intake:
     def __init__(self, jobs: Jobs, info: EngineInfo, limit: int, wake: Callable[[], None]) -> None:
         self._jobs, self._info, self._limit, self._wake = jobs, info, limit, wake
         self._compiler = GuideCompiler(info.files, info.eos_token_ids, self._on_compiled)
-        self._compiling: list[_Group] = []
+        self._compiling: list[tuple[Generation, PendingMatcher]] = []
         self._news = False
 
     def admit(self, peer: Peer, command: Generate) -> None:
         """Raises before anything is registered."""
-        requests = command.requests
-        for request in requests:
-            check_request(request, self._info)
-        under_way = command.leases or any(request.output for request in requests)
-        if self._jobs and len(self._jobs) + len(requests) > self._limit and not under_way:
+        request = command.request
+        check_request(request, self._info)
+        if len(self._jobs) >= self._limit and not (request.choice or request.output or command.lease):
             raise Overloaded(f"the engine holds {len(self._jobs)} requests, and its limit is {self._limit}")
-        generations = [Generation(peer, request, self._info.eos_token_ids) for request in requests]
-        self._jobs.register(generations)
-        guides = {
-            generation: self._compiler.start(generation.request.guide, generation.request.output)
-            for generation in generations
-            if generation.request.guide and not generation.finished
-        }
-        if not self._settle(group := _Group(generations, guides)):
-            self._compiling.append(group)
+        generation = Generation(peer, request, self._info.eos_token_ids)
+        self._jobs.register(generation)
+        if request.guide is None or generation.finished:
+            self._jobs.scheduler.add(generation)
+        elif not self._settle(generation, pending := self._compiler.start(request.guide, request.output)):
+            self._compiling.append((generation, pending))
 
-    def poll(self, thorough: bool) -> None:
-        if self._news or thorough:
+    def poll(self) -> None:
+        if self._news:
             self._news = False
-            self._compiling = [group for group in self._compiling if not self._settle(group)]
+            self._compiling = [each for each in self._compiling if not self._settle(*each)]
+
+    def close(self) -> None:
+        for _, pending in self._compiling:
+            pending.cancel()
+        self._compiler.close()
 
     def _on_compiled(self) -> None:
         self._news = True
         self._wake()
 
-    def _settle(self, group: _Group) -> bool:
-        """Queue the group or fail it. False if a guide is still compiling."""
+    def _settle(self, generation: Generation, pending: PendingMatcher) -> bool:
+        """False while the guide is compiling."""
+        if not generation.live:
+            pending.cancel()
+            return True
         try:
-            for generation, pending in list(group.guides.items()):
-                if not generation.live:
-                    pending.cancel()
-                elif (matcher := pending.poll()) is None:
-                    return False
-                else:
-                    generation.follow(matcher)
-                del group.guides[generation]
+            if (matcher := pending.poll()) is None:
+                return False
+            generation.follow(matcher)
+            self._jobs.scheduler.add(generation)
         except BatonError as error:
-            for pending in group.guides.values():
-                pending.cancel()
-            for generation in group.generations:
-                self._jobs.fail(generation, error)
-        for generation in group.generations:
-            if generation.live:
-                self._jobs.scheduler.add(generation)
+            self._jobs.fail(generation, error)
         return True

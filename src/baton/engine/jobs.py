@@ -45,12 +45,10 @@ class Jobs:
     def find(self, peer: Peer, id: str) -> Job | None:
         return self._live.get((peer, id))
 
-    def register(self, jobs: Sequence[Job]) -> None:
-        """All or none. They are counted and can be cancelled from now on; running them is a separate step."""
-        named = {(job.peer, job.id): job for job in jobs}
-        if len(named) < len(jobs) or any(name in self._live for name in named):
-            raise Conflict("a request id is in use already", param="id")
-        self._live |= named
+    def register(self, job: Job) -> None:
+        """It is counted and can be cancelled from now on. Adding it to the scheduler is a separate step."""
+        if self._live.setdefault((job.peer, job.id), job) is not job:
+            raise Conflict(f"the id {job.id!r} is in use already", param="id")
 
     def end(self, job: Job, reply: Reply) -> None:
         if job.live:

@@ -69,13 +69,14 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
 
 
 class Generate(Message, frozen=True):
-    """Each request gets its own events. They are admitted together: if one is refused, all get that `Failed`.
+    """The replies are the request's events, under its id.
 
-    A full queue refuses with `Overloaded`, but never a request that is under way (it has output or a lease).
+    A full queue refuses with `Overloaded`, but never a request that is under way (it has output or a lease), and only
+    choice 0 of a prompt. The router then cancels the other choices, so they are admitted together or not at all.
     """
 
-    requests: list[Request]
-    leases: list[str] = []  # names of leases that end here, keeping what arrived; unknown ones are ignored
+    request: Request
+    lease: str | None = None  # the name of one that ends here, keeping what arrived; an unknown one is ignored
 
 
 class Cancel(Message, frozen=True):

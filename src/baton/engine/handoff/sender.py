@@ -67,7 +67,7 @@ class Sender:
             raise InvalidRequest(f"the range [{command.begin}, {end}) does not fit a lease that ends at {lease.end}")
         channel = self._channel(lease)
         send = Send(peer, command, str(next(self._labels)))
-        self._jobs.register([send])
+        self._jobs.register(send)
         channel.sends[send.label] = send
 
     def poll(self) -> None:
