@@ -31,9 +31,10 @@ def serve(
     host: Annotated[str, flag("Queue", "Where to listen. Beyond loopback it needs BATON_CLUSTER_KEY.")] = "127.0.0.1",
     port: Annotated[int, flag("Queue", "0 takes a free one.", min=0, max=65535)] = 7000,
     units: Annotated[int, flag("Queue", "Storage processes.", min=1)] = 1,
-    capacity: Annotated[
-        str | None, flag("Queue", "Most bytes over all units, such as 8GiB. New rows may fill half.", metavar="BYTES")
-    ] = None,
+    capacity: Annotated[str | None, flag("Queue", "Most bytes over all units, such as 8GiB.", metavar="BYTES")] = None,
+    headroom: Annotated[
+        float, flag("Queue", "The share of the capacity that new rows leave for later fields.", min=0, max=0.99)
+    ] = 0.6,
     sampler: Annotated[list[str] | None, flag("Queue", "A sampler of your own, FILE.py:NAME. Repeatable.")] = None,
     ray: Annotated[str | None, flag("Queue", "Run the units on the Ray cluster at this address.")] = None,
     trusted_network: TrustedNetwork = False,
@@ -45,6 +46,7 @@ def serve(
       baton rollouts serve --units 2 --capacity 8GiB
       BATON_CLUSTER_KEY=SECRET baton rollouts serve --host 0.0.0.0 --units 8 --ray auto
     """
+    from baton.rollouts.ledger import Capacity
     from baton.rollouts.ledger_server import LedgerConfig
     from baton.rollouts.unit_server import UnitConfig
 
@@ -54,7 +56,8 @@ def serve(
 
     host = f"[{host}]" if ":" in host and "[" not in host else host
     key, encrypt = cluster_key(), not trusted_network
-    ledger = LedgerConfig(f"tcp://{host}:{port}", _bytes(capacity), sampler or [], key, encrypt)
+    limit = None if capacity is None else Capacity(_bytes(capacity), headroom)
+    ledger = LedgerConfig(f"tcp://{host}:{port}", limit, sampler or [], key, encrypt)
     with Supervisor(ray, on_exit) as supervisor:
         supervisor.catch_signals()
         supervisor.start([Worker("ledger", "baton.rollouts.ledger_server:run_ledger", ledger, restart=False)])
@@ -65,7 +68,7 @@ def serve(
         names = [f"unit-{index}" for index in range(units)]
         supervisor.start([Worker(name, target, unit, on_ray=True, env=_UNIT_ENV) for name in names])
         supervisor.wait_ready()
-        room = "no capacity limit" if ledger.capacity is None else f"a capacity of {ledger.capacity:,} bytes"
+        room = f"a capacity of {limit.size:,} bytes" if limit else "no capacity limit"
         print(f"The queue is ready at {address}, with {units} storage unit{'s' * (units > 1)} and {room}", flush=True)
         supervisor.run()
         supervisor.stop(names)
@@ -140,10 +143,8 @@ def fill(
     )
 
 
-def _bytes(text: str | None) -> int | None:
+def _bytes(text: str) -> int:
     """Such as 1000000, 1e9, 500MB or 8GiB."""
-    if text is None:
-        return None
     word = text.strip().lower().removesuffix("b")
     base, word = (1024, word[:-1]) if word.endswith("i") else (1000, word)
     number = word.rstrip("kmgt")

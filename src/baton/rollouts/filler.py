@@ -103,7 +103,7 @@ async def _frontend(router: Router, urls: list[str], model: str | None) -> Front
     try:
         await asyncio.wait_for(router.ready(), _CONNECT_SECONDS)
     except TimeoutError:
-        reasons = "".join(f"; {member.name}: {member.problem}" for member in router.fleet.members.values())
+        reasons = "".join(f"; {member.trouble}" for member in router.fleet.members.values())
         raise Unavailable(f"no engine is in service at {', '.join(urls)}{reasons}") from None
     return await Frontends(router).get(model)
 

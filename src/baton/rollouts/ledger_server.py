@@ -13,7 +13,7 @@ from typing import Any
 from baton.request.errors import BatonError, Conflict
 from baton.rollouts import messages as m
 from baton.rollouts.errors import RowsError, TimedOut
-from baton.rollouts.ledger import Ledger
+from baton.rollouts.ledger import Capacity, Ledger
 from baton.rollouts.samplers import load_samplers
 from baton.wire import Listener, Lost, Peer, create_transport
 from baton.workers import Context
@@ -26,7 +26,7 @@ Ticket = tuple[Peer, int]  # whom to answer, and under which number
 @dataclass(frozen=True)
 class LedgerConfig:
     address: str
-    capacity: int | None
+    capacity: Capacity | None
     samplers: list[str]  # FILE.py:NAME
     key: str | None
     encrypt: bool

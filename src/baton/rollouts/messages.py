@@ -12,8 +12,9 @@ from msgspec import Meta, Struct
 
 from baton.request.errors import Problem
 
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+Seconds = Annotated[float, Meta(ge=0)]
 Label = int | str
 Span = tuple[Count, Count, Count]  # block, first byte, end byte
 
@@ -96,11 +97,11 @@ class Reserve(Message, frozen=True):
 
     partition: str
     columns: list[Column]
-    rows: list[int] | None = None
+    rows: list[Count] | None = None
     keys: list[str] | None = None
     groups: list[Label] | None = None
     token: str | None = None
-    timeout: float | None = None
+    timeout: Seconds | None = None
 
 
 class Restore(Message, frozen=True):
@@ -128,7 +129,7 @@ class Take(Message, frozen=True):
     sampler: str = "sequential"
     rank: Count = 0
     ranks: Positive = 1
-    timeout: float | None = None
+    timeout: Seconds | None = None
 
 
 class Acknowledge(Message, frozen=True):
@@ -147,7 +148,7 @@ class Locate(Message, frozen=True):
     """`Located`. Without rows and keys, every row; without fields, those that all the rows have."""
 
     partition: str
-    rows: list[int] | None = None
+    rows: list[Count] | None = None
     keys: list[str] | None = None
     fields: list[str] | None = None
 
@@ -156,7 +157,7 @@ class Clear(Message, frozen=True):
     """`Done`, once the units have freed the memory."""
 
     partition: str
-    rows: list[int] | None = None
+    rows: list[Count] | None = None
     keys: list[str] | None = None
 
 

@@ -21,7 +21,7 @@ from baton.wire import PeerLost, create_transport
 R = TypeVar("R", bound=m.Message)
 
 _ATTEMPTS = 3
-_RECONNECT_SECONDS = 5
+_RECONNECT_SECONDS = 3
 
 
 class Session:
@@ -45,7 +45,7 @@ class Session:
                     ledger = await Channel.open(self._transport, self.address, timeout)
                     epoch = (await ledger.call(m.Greet(), m.Greeted)).epoch
                 except PeerLost as error:
-                    raise Unavailable(f"the queue's ledger is out of reach: {error.message}") from error
+                    raise PeerLost(f"the queue's ledger is out of reach: {error.message}") from error
                 if self._epoch not in (None, epoch):
                     ledger.close()
                     raise Unavailable(f"the queue at {self.address} was restarted, without its rows; connect again")

@@ -1,5 +1,6 @@
 """The ledger: which cells exist and where they lie, and which rows each task has had. It does no I/O."""
 
+from baton.rollouts.ledger.capacity import Capacity
 from baton.rollouts.ledger.ledger import Ledger
 
-__all__ = ["Ledger"]
+__all__ = ["Capacity", "Ledger"]

@@ -6,7 +6,7 @@ from itertools import count
 
 from baton.request.errors import Conflict, InvalidRequest, NotFound, TooLarge
 from baton.rollouts.errors import LeaseLost, NotStored
-from baton.rollouts.ledger import capacity
+from baton.rollouts.ledger.capacity import Capacity
 from baton.rollouts.ledger.checks import check_put, check_restore, check_take
 from baton.rollouts.ledger.partition import Partition
 from baton.rollouts.ledger.rowset import RowSet
@@ -53,7 +53,9 @@ class _Pin:
 class Ledger:
     """Reservations, leases and pins are holds: each has an owner, and ends when its owner does."""
 
-    def __init__(self, capacity: int | None, samplers: dict[str, Sampler] | None = None, first_block: int = 0) -> None:
+    def __init__(
+        self, capacity: Capacity | None, samplers: dict[str, Sampler] | None = None, first_block: int = 0
+    ) -> None:
         self.capacity = capacity
         self.space = Space(first_block)
         self._samplers = BUILT_IN | (samplers or {})
@@ -80,8 +82,8 @@ class Ledger:
         check_restore(restore)
         self._check_vacant(restore)
         size = sum(sum(cells.column.sizes) for cells in restore.cells)
-        if self.capacity is not None and self.space.used + size > self.capacity:
-            raise TooLarge(f"the snapshot has {size:,} bytes, and only {self.capacity - self.space.used:,} are free")
+        if self.capacity and size > (free := self.capacity.size - self.space.used):
+            raise TooLarge(f"the snapshot has {size:,} bytes, and only {free:,} are free")
         return self._reserve(owner, restore)
 
     def commit(self, number: int) -> Stored:
@@ -96,7 +98,7 @@ class Ledger:
                 "the put ended too long ago to tell whether it was stored; give puts a `token` to retry them"
             )
         try:
-            if any(self.space.is_lost(cell) for cells in held.cells for cell in cells):
+            if any(map(self.space.any_lost, held.cells)):
                 raise NotStored("nothing was stored: a storage unit was lost meanwhile")
             if isinstance(held.request, Restore):
                 stored = self._commit_restore(number, held.request, held.cells)
@@ -130,9 +132,9 @@ class Ledger:
     def explain_wait(self, request: Reserve | Take) -> str:
         if isinstance(request, Reserve):
             size = sum(sum(column.sizes) for column in request.columns)
-            return (
-                f"no room for {size:,} bytes: {self.space.used:,} of {self.capacity:,} are in use, with headroom kept"
-            )
+            if not self.capacity or not self.space.units:
+                return "no storage unit is up"
+            return f"no room for {size:,} bytes: {self.space.used:,} of {self.capacity.size:,} are in use"
         if request.partition not in self._partitions:
             return f"nothing has been put in partition {request.partition!r}"
         partition = self._partitions[request.partition]
@@ -206,7 +208,9 @@ class Ledger:
 
     def status(self) -> Status:
         partitions = {name: partition.status() for name, partition in self._partitions.items()}
-        return Status(self.space.used, self.capacity, dict(self.space.units), partitions)
+        return Status(
+            self.space.used, self.capacity.size if self.capacity else None, dict(self.space.units), partitions
+        )
 
     def _view(self, name: str) -> Partition:
         """The partition, or an empty one that is not kept."""
@@ -216,13 +220,13 @@ class Ledger:
 
     def _fits(self, partition: Partition, put: Reserve) -> bool:
         size = sum(sum(column.sizes) for column in put.columns)
-        if self.capacity is None or self.space.used + size <= capacity.limit(self.capacity, 0):
+        if self.capacity is None or self.space.used + size <= self.capacity.limit(0):
             return True
         rows = put.rows or [partition.row_of.get(key, -1) for key in put.keys or ()]
         cells = [partition.cells_of(row) for row in rows]
         earlier_puts = min((len({self.space.block_of(cell).put for cell in row}) for row in cells), default=0)
         own = self.space.size(cell for row in cells for cell in row if not self.space.is_lost(cell))
-        return capacity.fits(self.capacity, self.space.used, size, earlier_puts, own)
+        return self.capacity.fits(self.space.used, size, earlier_puts, own)
 
     def _reserve(self, owner: bytes, request: Reserve | Restore) -> Reserved:
         columns = request.columns if isinstance(request, Reserve) else [cells.column for cells in request.cells]

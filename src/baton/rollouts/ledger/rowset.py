@@ -42,7 +42,8 @@ class RowSet:
 def common(*sets: RowSet) -> Iterator[int]:
     """The rows that are in every set, in ascending order."""
     tables = [each._pages for each in sets]
-    for page in sorted(min(tables, key=len)):
+    sparsest = min(tables, key=len)
+    for page in sorted(sparsest):
         bits = -1
         for table in tables:
             bits &= table.get(page, 0)
@@ -53,9 +54,23 @@ def common(*sets: RowSet) -> Iterator[int]:
             place = digits.find("1", place + 1)
 
 
+def stretches(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """(start, stop) of each stretch of successive numbers, none of which is negative."""
+    start = stop = -1
+    for number in numbers:
+        if number != stop:
+            if start >= 0:
+                yield start, stop
+            start = number
+        stop = number + 1
+    if start >= 0:
+        yield start, stop
+
+
 def _paged(rows: Iterable[int]) -> dict[int, int]:
     pages: dict[int, int] = {}
-    for row in rows:
-        page = row >> _SHIFT
-        pages[page] = pages.get(page, 0) | 1 << (row % _PAGE)
+    for start, stop in stretches(rows):
+        for page in range(start >> _SHIFT, ((stop - 1) >> _SHIFT) + 1):
+            low, high = max(start - page * _PAGE, 0), min(stop - page * _PAGE, _PAGE)
+            pages[page] = pages.get(page, 0) | ((1 << high) - (1 << low))
     return pages

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from baton.request.errors import Unavailable
+from baton.rollouts.ledger.rowset import stretches
 from baton.rollouts.messages import Column, Drop, Layout, Placement, Run
 
 # A cell is named by one integer: its block, shifted, plus its index there. Neighbours differ by one.
@@ -101,17 +102,14 @@ class Space:
             if block.unit == unit:
                 block.unit = ""  # a new unit may come up at the same address
 
+    def any_lost(self, cells: Iterable[int]) -> bool:
+        return any(not block.unit for _, block, _, _ in self._stretches(cells))
+
     def is_lost(self, cell: int) -> bool:
         return not self.block_of(cell).unit
 
     def _stretches(self, cells: Iterable[int]) -> Iterator[tuple[int, Block, int, int]]:
         """(block number, block, first index, end index) of each stretch of neighbouring cells."""
-        bounds: list[list[int]] = []
-        for cell in cells:
-            if bounds and bounds[-1][1] == cell:
-                bounds[-1][1] += 1
-            else:
-                bounds.append([cell, cell + 1])
-        for start, stop in bounds:
+        for start, stop in stretches(cells):
             number, first = divmod(start, 1 << _INDEX_BITS)
             yield number, self._blocks[number], first, first + stop - start
