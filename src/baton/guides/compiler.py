@@ -50,7 +50,7 @@ class GuideCompiler:
         pending = PendingMatcher(source, list(output))
         try:
             if not output and self._cache and (matcher := self._cache.cached(source)):
-                pending.future.set_result(matcher)
+                pending.future.set_result(matcher.limit_time())
                 return pending
         except BatonError as error:
             pending.future.set_exception(error)
@@ -82,4 +82,4 @@ class GuideCompiler:
         if self._cache is None:
             vocabulary = Vocabulary.of(Tokenizer(self._files), self._eos_ids, force_tokens=True)
             self._cache = GuideCache(vocabulary, self._trial)
-        return self._cache.matcher(pending.source, pending.output)
+        return self._cache.matcher(pending.source, pending.output).limit_time()

@@ -1,6 +1,7 @@
 """A compiled guide at one position. llguidance reports errors as a mask that allows only EOS; here they raise."""
 
 import re
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,10 @@ from baton.request.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# Masks are computed on the step loop. A guide may take this much CPU time a token, plus a reserve that refills.
+SECONDS_PER_MASK = 0.02
+RESERVE_SECONDS = 1.0
 
 _REWORDED = {
     r"Unimplemented keys: \[(.*)\]": r"these keywords cannot be enforced: \1",
@@ -30,6 +35,7 @@ class Matcher:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._mask: NDArray[np.int32] | None = None
+        self._reserve: float | None = None
         self.ended = False  # EOS has come; from then on only EOS is allowed
 
     @classmethod
@@ -49,11 +55,18 @@ class Matcher:
         twin._mask, twin.ended = self._mask, self.ended
         return twin
 
+    def limit_time(self) -> "Matcher":
+        """From now on, raise once masks are persistently slow, as those of an ambiguous grammar become."""
+        self._reserve = RESERVE_SECONDS
+        return self
+
     def mask(self) -> NDArray[np.int32]:
         """Bit t % 32 of word t // 32 allows token t. The array is read-only, and at least one bit is set."""
         if self._mask is None:
+            start = time.thread_time()
             mask = self._compute_mask()
             self._raise_if_failed()
+            self._charge(time.thread_time() - start)
             self._mask = mask
         return self._mask
 
@@ -104,6 +117,13 @@ class Matcher:
         bits = np.zeros(words * 32, np.bool_)
         bits[self._vocabulary.eos_ids] = True
         return np.frombuffer(np.packbits(bits, bitorder="little").tobytes(), np.int32)
+
+    def _charge(self, seconds: float) -> None:
+        if self._reserve is not None:
+            self._reserve = min(RESERVE_SECONDS, self._reserve + SECONDS_PER_MASK - seconds)
+            if self._reserve < 0:
+                limit = f"{SECONDS_PER_MASK * 1000:g} ms a token"
+                raise InvalidRequest(f"the guide cannot go on: it takes more than {limit}; is the grammar ambiguous?")
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():

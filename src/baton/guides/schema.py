@@ -1,6 +1,7 @@
 """Prepares a JSON Schema so that llguidance enforces all of it, or refuses it by the keyword at fault."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 Schema = dict[str, Any]
@@ -44,7 +45,13 @@ def enforceable_schema(text: str) -> Schema:
         schema = {"allOf": [schema]}
     if not isinstance(schema, dict):
         raise ValueError("it must be a JSON object")
-    _prepare(schema)
+    subschemas = list(_subschemas(schema))
+    one_document = not any("$id" in subschema for subschema in subschemas[1:])  # so that "#" is the root everywhere
+    for subschema in subschemas:
+        _prepare(subschema)
+        if one_document:
+            _split_tagged_union(subschema, schema)
+        subschema.pop("discriminator", None)  # only a hint, but llguidance refuses a recursive union beside it
     return {**schema, "x-guidance": _LAYOUT}
 
 
@@ -52,24 +59,75 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-def _prepare(schema: Any) -> None:
-    """Changes `schema`, or each of a list of them, in place."""
+def _subschemas(schema: Any) -> Iterator[Schema]:
+    """`schema` itself comes first. It may also be a list of schemas."""
     if isinstance(schema, list):
         for each in schema:
-            _prepare(each)
-    if not isinstance(schema, dict):
-        return
+            yield from _subschemas(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword in _HOLD_SCHEMAS:
+            yield from _subschemas(schema.get(keyword))
+        for keyword in _HOLD_NAMED_SCHEMAS:
+            if isinstance(named := schema.get(keyword), dict):
+                yield from _subschemas(list(named.values()))
+
+
+def _prepare(schema: Schema) -> None:
     schema.pop("$schema", None)  # under an older draft, llguidance would skip newer keywords in silence
     _drop_vacuous_keywords(schema)
     _keep_numbers_exact(schema)
     _refuse_counting_unlisted_keys(schema)
     if schema.get("format") in ("date", "date-time"):
         schema.setdefault("pattern", _REAL_DAY)  # llguidance gives every February 29 days
-    for keyword in _HOLD_SCHEMAS:
-        _prepare(schema.get(keyword))
-    for keyword in _HOLD_NAMED_SCHEMAS:
-        if isinstance(named := schema.get(keyword), dict):
-            _prepare(list(named.values()))
+
+
+def _split_tagged_union(schema: Schema, root: Schema) -> None:
+    """A `oneOf` of objects that differ in a required constant is an `anyOf`.
+
+    Pydantic writes discriminated unions so, and llguidance does not look through their references.
+    """
+    branches = schema.get("oneOf")
+    if not (isinstance(branches, list) and branches) or "anyOf" in schema:
+        return
+    objects = [_followed(branch, root) for branch in branches]
+    if not all(isinstance(each, dict) and each.get("type") == "object" for each in objects):
+        return
+    match schema:
+        case {"discriminator": {"propertyName": str(name)}}:  # pydantic needs it even where it has a default
+            for each in objects:
+                if isinstance(required := each.setdefault("required", []), list) and name not in required:
+                    required.append(name)
+    tags = [_tags(each) for each in objects]
+    for name in tags[0]:
+        values = [value for tag in tags for value in tag.get(name, ())]
+        if all(name in tag for tag in tags) and len(set(values)) == len(values):
+            schema["anyOf"] = schema.pop("oneOf")
+            return
+
+
+def _followed(branch: Any, root: Schema) -> Any:
+    match branch:
+        case {"$ref": str(reference)} if reference.startswith("#/") and not {"~", "%"} & set(reference):
+            branch = root
+            for key in reference.split("/")[1:]:
+                branch = branch.get(key) if isinstance(branch, dict) else None
+    return branch
+
+
+def _tags(schema: Schema) -> dict[str, list[Any]]:
+    """The required properties that are limited to a few plain values, with those values."""
+    properties, required = schema.get("properties"), schema.get("required")
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return {}
+    tags = {}
+    for name in map(str, required):
+        match properties.get(name):
+            case {"const": str() | int() as value}:
+                tags[name] = [value]
+            case {"enum": list(values)} if all(isinstance(value, str | int) for value in values):
+                tags[name] = values
+    return tags
 
 
 def _drop_vacuous_keywords(schema: Schema) -> None:

@@ -20,7 +20,7 @@ class Tokenizer:
 
     def __init__(self, files: Mapping[str, str]) -> None:
         self.files = files
-        self._named: dict[str, str] = json.loads(files.get("tokenizer_config.json", "{}"))
+        self.config: dict[str, str] = json.loads(files.get("tokenizer_config.json", "{}"))  # bos_token and the like
         self.eos_ids = tuple(json.loads(files.get("generation_config.json", "{}")).get("eos_token_id", ()))
         try:
             self._backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
@@ -84,10 +84,6 @@ class Tokenizer:
         if "Strip" in self._decoders:
             return bool(self._decoders["Strip"].get("start"))
         return "Metaspace" in self._decoders and self._decoders["Metaspace"].get("prepend_scheme") != "never"
-
-    def named_token(self, role: str) -> str | None:
-        """The text of `bos_token`, `eos_token` and the like."""
-        return self._named.get(role)
 
     def _sentencepiece_bytes(self, name: str) -> bytes:
         if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(name)):

@@ -1,0 +1,119 @@
+"""A JSON Schema is enforced whole, or refused by the keyword at fault."""
+
+import copy
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from baton.guides import Guide
+from baton.request.generation import GuideSource
+from tests.guides.support import accepts, byte_level, engine_guides, text_of, wander
+from tests.support.models import tiny_llama
+
+SUITE = Path(__file__).parents[3] / "shared" / "data" / "json-schema-suite.json"
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+TREE = {
+    "$defs": {
+        "Leaf": {"type": "object", "properties": {"kind": {"const": "leaf"}}},
+        "Node": {
+            "type": "object",
+            "properties": {
+                "kind": {"const": "node"},
+                "weight": {"type": "number", "exclusiveMinimum": 0, "maximum": 2.5},
+                "code": {"type": ["string", "null"], "pattern": "^[a-f]{2,4}$"},
+                "children": {"type": "array", "items": {"$ref": "#"}, "maxItems": 2},
+            },
+            "required": ["kind", "weight", "code"],
+            "additionalProperties": False,
+        },
+    },
+    "oneOf": [{"$ref": "#/$defs/Leaf"}, {"$ref": "#/$defs/Node"}],
+    "discriminator": {"propertyName": "kind"},
+}
+
+
+def matches(schema, text: str) -> bool:
+    return accepts(Guide.json_schema(schema, tiny_llama()), byte_level().encode(text))
+
+
+@pytest.mark.skipif(not SUITE.exists(), reason="needs the JSON Schema Test Suite beside the repository")
+def test_the_json_schema_test_suite():
+    compiled = accepted = 0
+    for group in json.loads(SUITE.read_text()):
+        try:
+            guide = Guide.json_schema(group["schema"], tiny_llama())
+        except ValueError:
+            continue
+        compiled += 1
+        for case in group["tests"]:
+            taken = accepts(copy.copy(guide), byte_level().encode(json.dumps(case["data"], ensure_ascii=False)))
+            assert case["valid"] or not taken, (group["schema"], case["data"])
+            accepted += taken
+    print(f"{compiled} schemas compiled, {accepted} valid instances accepted")
+    assert compiled >= 164 and accepted >= 320
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_whatever_a_model_picks_is_valid(seed):
+    matcher = engine_guides(byte_level()).matcher(GuideSource("json_schema", json.dumps(TREE)))
+    jsonschema.validate(json.loads(text_of(byte_level(), wander(matcher, byte_level(), seed))), TREE)
+
+
+def test_whitespace_is_one_optional_space_after_a_separator():
+    assert matches({}, '{"a": [1, 2], "b": {}}') and matches({}, '{"a":[1,2],"b":{}}')
+    unbounded = {"x-guidance": {"whitespace_flexible": True, "whitespace_pattern": r"\s+"}}
+    for text in ('{"a":  1}', '{ "a": 1}', '{"a":\n1}', " 1", "[1] ", "[1 , 2]"):
+        assert not matches(unbounded, text), text
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"properties": {"a": {"items": {"not": {"const": 1}}}}}, "not"),
+        ({"if": {"type": "integer"}, "then": {"minimum": 1}}, "if"),
+        ({"contains": {"const": 1}}, "contains"),
+        ({"propertyNames": {"maxLength": 2}}, "propertyNames"),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}, "dependencies"),
+        ({"$schema": DRAFT_7, "unevaluatedProperties": False}, "unevaluatedProperties"),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
+        ({"oneOf": [{}, {}], "x-guidance": {"coerce_one_of": True, "lenient": True}}, "oneOf"),
+        ({**TREE, "oneOf": [*TREE["oneOf"], {"$ref": "#/$defs/Leaf"}]}, "oneOf"),
+        ({"type": "string", "format": "colour"}, "format"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"enum": [[2**53 + 1]]}, "enum"),
+        ({"minimum": 2**53 + 1}, "minimum"),
+        ({"$ref": "other.json"}, "$ref"),
+        ({"$ref": "#/$defs/Missing"}, "Missing"),
+        ({"const": float("nan")}, "NaN"),
+    ],
+)
+def test_a_keyword_that_cannot_be_enforced_is_named(schema, keyword):
+    with pytest.raises(ValueError, match=rf"cannot be used: .*{re.escape(keyword)}"):
+        Guide.json_schema(schema, tiny_llama())
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "array", "uniqueItems": False}, "[1, 1]", "1"),
+        ({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}}, '{"a": null}', '{"a": 1}'),
+        ({"properties": {"not": {"type": "null"}, "then": {"type": "null"}}}, '{"not": null}', '{"then": 1}'),
+        ({"const": {"uniqueItems": False}}, '{"uniqueItems": false}', "{}"),
+        ({"maxLength": 2.0}, '"ab"', '"abc"'),
+        ({"$schema": DRAFT_7, "prefixItems": [{"type": "string"}]}, '["a"]', "[1]"),
+        ({"$schema": DRAFT_7, "items": [{"type": "string"}], "additionalItems": False}, '["a"]', '["a", 1]'),
+        ({"$schema": DRAFT_7, "definitions": {"n": {"type": "null"}}, "$ref": "#/definitions/n"}, "null", "1"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-123456789012", str(2**63)),
+        ({"type": "number", "maximum": 1.7976931348623157e308}, "1.5", "1e999"),
+        ({"format": "date"}, '"2024-02-29"', '"2023-02-29"'),
+        ({"format": "date"}, '"2023-12-31"', '"1900-02-29"'),
+        ({"format": "date-time"}, '"2000-02-29T10:00:00Z"', '"2100-02-29T10:00:00Z"'),
+    ],
+)
+def test_schemas_as_generators_write_them(schema, good, bad):
+    assert matches(schema, good) and not matches(schema, bad)
