@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import save_file
 
+from baton.engine import generation
 from baton.engine.model import token_ids
 from baton.request.commands import Cancel, Drain, Generate, Pause, Resume
 from baton.request.errors import Conflict, Draining, InvalidRequest, Overloaded, SetupError
@@ -166,6 +167,17 @@ def test_forced_tokens_take_no_step_of_their_own(start):
             answer.logprobs[:limit],
             "length",
         )
+
+
+@pytest.mark.parametrize("max_jump", [0, 3])
+def test_jumping_ahead_equals_stepping(start, monkeypatch, max_jump):
+    request = request_of(prompt_of(5), 60, guide=GuideSource("regex", "(The capital of France is [a-z]{2}, ){2}yes"))
+    jumping, stepping = start(), start()
+    expected = jumping.run(request)
+    monkeypatch.setattr(generation, "MAX_JUMP", max_jump)
+    assert stepping.run(request) == expected
+    assert stepping.status.steps > jumping.status.steps
+    assert max_jump or stepping.status.steps == len(expected.token_ids)
 
 
 def test_a_bad_guide_fails_before_any_event(start):

@@ -12,6 +12,8 @@ from baton.request.events import Finish, Logprob, Started, Tokens
 from baton.request.generation import Request
 from baton.wire import Peer
 
+MAX_JUMP = 64  # forced tokens between two steps. Each costs a mask, so a long constant would hold up other streams
+
 
 class Generation(Job):
     """The logits at position p choose token p + 1, or score it if it is known (a prompt's, or a forced one).
@@ -117,7 +119,10 @@ class Generation(Job):
 
     def _jump_ahead(self) -> None:
         """Append what the guide forces. This also makes the next mask, so that `draws` cannot fail."""
-        while self._guide and self._finish is None and (token := self._guide.forced()) is not None:
+        limit = len(self.tokens) + MAX_JUMP
+        while self._guide and self._finish is None:
+            if (token := self._guide.forced()) is None or len(self.tokens) == limit:
+                break
             self._append(token)
         self.target = len(self.tokens) - self.finished
         if self.request.logprobs is None and self.first_output >= len(self.request.prompt) - 1:
