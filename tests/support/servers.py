@@ -76,6 +76,11 @@ class Server:
             is_json = response.getheader("content-type", "").startswith("application/json")
             return response.status, json.loads(text) if is_json else text
 
+    def post_without_reading(self, path: str, body: Any) -> socket.socket:
+        client, data = socket.create_connection(("127.0.0.1", self.port)), json.dumps(body)
+        client.sendall(f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(data)}\r\n\r\n{data}".encode())
+        return client
+
     def healthy(self) -> bool:
         try:
             return self.call("/health")[0] == 200
@@ -134,7 +139,8 @@ def running(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            print(server.log[-8000:])  # pytest shows it if the test failed
+            if "pytest" in sys.modules:  # which shows it only if the test failed
+                print(server.log[-8000:])
 
 
 def run_baton(*arguments: object, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:

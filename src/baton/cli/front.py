@@ -12,7 +12,7 @@ from baton.workers.logs import json_logs
 
 log = logging.getLogger(__name__)
 
-_LEAVE_SECONDS = 15  # on top of the drain: for moving streams to other servers, and for the exit itself
+_EXIT_SECONDS = 5
 
 
 def start_api_workers(
@@ -34,8 +34,9 @@ def serve_until_signal(
     supervisor.run()
     log.info("stopping: running requests get %g s; a second signal ends them now", http.drain_timeout)
     listener.close()
-    supervisor.stop(api_workers, http.drain_timeout + _LEAVE_SECONDS)
-    supervisor.stop(timeout=5)
+    # An API worker drains twice: first what other routers sent it, then its own clients.
+    supervisor.stop(api_workers, 2 * http.drain_timeout + _EXIT_SECONDS)
+    supervisor.stop(timeout=_EXIT_SECONDS)
 
 
 def announce(listener: socket.socket, http: HttpFlags, facts: Mapping[str, str], path: str, body: object) -> None:

@@ -32,6 +32,7 @@ class EngineFlags:
     max_waiting: Annotated[int, flag("Engine", "Requests that may wait in an engine; more get a 429.", min=0)] = 1024
     role: Annotated[Role, flag("Fleet", "What a router should use this server for.")] = "both"
     advertise_host: Annotated[str | None, flag("Fleet", "Where other hosts reach this one to send KV.")] = None
+    lease_seconds: Annotated[float, flag("Fleet", "Seconds until an unused KV reservation expires.", min=0.001)] = 30
     trusted_network: Annotated[
         bool, flag("Fleet", "Authenticate other hosts, but do not encrypt.", "--trusted-network")
     ] = False

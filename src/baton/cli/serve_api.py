@@ -40,7 +40,7 @@ def run(config: dict[str, Any], context: Context) -> None:
             await frontends.get()
             context.ready()
             await stop.wait()
-            await router.leave()
+            await router.leave(http.drain_timeout)
             close.set()
 
     run_async(main, context)

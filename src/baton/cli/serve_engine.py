@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from baton.backends.host import usable_threads
 from baton.engine.config import EngineConfig
 from baton.engine.process import run_engine
 from baton.workers import Context
@@ -9,9 +10,7 @@ from baton.workers import Context
 
 def run(config: EngineConfig, context: Context) -> None:
     if config.threads is None and context.sharers > 1:
-        from baton.backends.cpu import default_threads
-
-        config = replace(config, threads=max(1, default_threads() // context.sharers))
+        config = replace(config, threads=max(1, usable_threads() // context.sharers))
     if config.device == "cpu":
         config = replace(config, memory_shares=context.sharers)
     run_engine(config, context)

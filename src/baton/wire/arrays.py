@@ -20,7 +20,7 @@ def _dump_dtype(dtype: np.dtype[Any]) -> object:
     return dtype_to_descr(dtype)
 
 
-def _load_dtype(state: Any) -> np.dtype[Any]:
+def _load_dtype(state: Any) -> Any:
     if isinstance(state, dict):
         import ml_dtypes
 
@@ -37,9 +37,11 @@ def _dump_array(array: NDArray[Any]) -> object:
     return [_dump_dtype(array.dtype), list(array.shape), data]
 
 
-def _load_array(state: Any) -> NDArray[Any]:
+def _load_array(state: Any) -> Any:
     dtype, shape, data = _load_dtype(state[0]), state[1], state[2]
     if dtype.hasobject:  # never from raw bytes, which would be taken for pointers
+        if not isinstance(data, list):
+            raise ValueError("an array of objects came as bytes")
         array = np.empty(len(data), dtype)
         for index, item in enumerate(data):
             array[index] = item

@@ -28,6 +28,7 @@ _SCALARS = frozenset({type(None), bool, float, str, bytes})
 
 # The frames of the message in hand. msgspec's hooks take no context, and this keeps threads apart.
 _frames: ContextVar[list[Frame]] = ContextVar("frames")
+_received: ContextVar[dict[int, Frame]] = ContextVar("received")
 
 
 class _Opaque:
@@ -81,15 +82,21 @@ class Codec(Generic[T]):
 
     def decode(self, frames: Sequence[Frame]) -> T:
         """The value's large arrays share memory with the frames."""
-        token = _frames.set(list(frames))
+        if not frames:
+            raise WireError("the message is empty")
+        unclaimed = dict(enumerate(frames))
+        token = _received.set(unclaimed)
         try:
-            return self._decoder.decode(frames[0])
+            value = self._decoder.decode(unclaimed.pop(0))
         except WireError:
             raise
         except Exception as error:  # damaged state can make a kind's `load` raise anything
             raise WireError(f"cannot decode the message: {error}") from error
         finally:
-            _frames.reset(token)
+            _received.reset(token)
+        if unclaimed and not self._typed:  # a schema skips the fields that a newer sender has added
+            raise WireError("the message has frames that its header does not mention")
+        return value
 
     def _to_extension(self, value: object) -> msgpack.Ext:
         if isinstance(value, _Opaque):
@@ -125,10 +132,9 @@ class Codec(Generic[T]):
 
 
 def _referenced_frame(index: int, size: int) -> memoryview:
-    frames = _frames.get()
-    if not 0 < index < len(frames):
+    if (frame := _received.get().pop(index, None)) is None:
         raise WireError(f"the message is truncated: frame {index} is missing")
-    view = memoryview(frames[index])
+    view = memoryview(frame)
     if view.nbytes != size:
         raise WireError(f"frame {index} has {view.nbytes} bytes, but the header says {size}")
     return view.cast("B")

@@ -46,7 +46,7 @@ _PLUGINS = {
 }
 
 
-def register(cls: type[T], dump: Callable[[T], object], load: Callable[[Any], T], name: str | None = None) -> None:
+def register(cls: type, dump: Callable[[Any], object], load: Callable[[Any], object], name: str | None = None) -> None:
     """Teach the codec `cls` and its subclasses. Both ends must register it under one `name`.
 
     `dump` returns anything that can be encoded, and `load` gets that back.
@@ -101,7 +101,7 @@ def _subclasses(base: type) -> Iterator[type]:
 
 def _find(base: type[T], name: str) -> type[T]:
     """Only among the classes that exist here: a message never causes an import of its choice."""
-    cls = _KNOWN.get(name) or next((cls for cls in _subclasses(base) if _full_name(cls) == name), None)
+    cls: type | None = _KNOWN.get(name) or next((cls for cls in _subclasses(base) if _full_name(cls) == name), None)
     if cls is None or not issubclass(cls, base):
         raise WireError(f"the message holds a {name!r:.100}, which this process has not imported")
     _KNOWN[name] = cls

@@ -47,6 +47,14 @@ def _start(work: Callable[..., None], *arguments: object) -> threading.Thread:
     return thread
 
 
+def _write(pipe: Pipe, frames: Sequence[Frame]) -> bool:
+    """No frames mean that the queue has ended."""
+    if frames:
+        for data in (msgpack.encode([len(frame) for frame in frames]), *frames):
+            pipe.send_bytes(data)
+    return bool(frames)
+
+
 class _Queues(Socket):
     """On the pipe, a message is the list of its frames' sizes, then each frame."""
 
@@ -83,11 +91,8 @@ class _Queues(Socket):
             outbox = self._outboxes[peer]
             reader = _start(self._collect, peer, pipe)
             with contextlib.suppress(OSError):
-                while frames := outbox.get():
-                    pipe.send_bytes(msgpack.encode([len(frame) for frame in frames]))
-                    for frame in frames:
-                        pipe.send_bytes(frame)
-                    frames = frame = b""  # hold no array while idle
+                while _write(pipe, outbox.get()):
+                    pass
                 stream.shutdown(net.SHUT_RDWR)
             reader.join()
         del self._outboxes[peer]

@@ -25,7 +25,8 @@ def load_device(name: str) -> torch.device:
 def _dump_dense(tensor: torch.Tensor) -> list[object]:
     data = None
     if not tensor.is_meta:
-        dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+        dense = tensor.resolve_conj().resolve_neg()
+        dense = (dense.view(torch.uint8) if dense.itemsize == 1 else dense).cpu().contiguous()  # int4 cannot be copied
         # One element counts as contiguous at any stride, which `view` refuses.
         data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
     return [tensor.dtype, list(tensor.shape), str(tensor.device), data]

@@ -19,7 +19,7 @@ from baton.wire.transport import Transport
 _EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _send = zmq.backend.Socket.send
 
-_OPTIONS = {
+_OPTIONS: dict[int, Any] = {
     zmq.SNDHWM: 0,  # no high-water marks, so nothing is dropped or blocks: credits bound the queues
     zmq.RCVHWM: 0,
     zmq.LINGER: 1000,
@@ -46,7 +46,7 @@ class ZmqTransport(Transport):
         # ZeroMQ hangs up on a larger frame before it allocates. Up to there, the sender is told the limit.
         options[zmq.MAXMSGSIZE] = 2 * self._max_message + 1024
         if self._key and self._encrypt and endpoint.startswith("tcp://"):
-            server = z85.encode(self._secret("curve"))  # type: ignore[no-untyped-call]
+            server = z85.encode(self._secret("curve"))
             if listening:
                 options |= {zmq.CURVE_SERVER: True, zmq.CURVE_SECRETKEY: server}
             else:

@@ -36,7 +36,7 @@ class RayLauncher(Launcher):
         group = placement_group(bundles, strategy="SPREAD")
         self._groups.append(group)
         if not group.wait(_PLACEMENT_SECONDS):
-            free = ray.available_resources()  # type: ignore[no-untyped-call]
+            free = ray.available_resources()
             raise SetupError(
                 f"the Ray cluster has no room for {len(bundles)} x {bundles[0]}:"
                 f" {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free"
@@ -85,7 +85,7 @@ def _bracketed(host: str) -> str:
 
 
 def _free_port() -> tuple[str, int]:
-    host = ray.util.get_node_ip_address()
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         probe.bind((host, 0))
         return host, probe.getsockname()[1]
