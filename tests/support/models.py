@@ -94,6 +94,15 @@ def tiny_llama_arrays(seed: int = 0, **config: Any) -> dict[str, np.ndarray]:
     return {f"{name}.weight": draw(shape) for name, shape in shapes.items()}
 
 
+def write_shards(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Replaces the folder's weights with two shards and their index."""
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(arrays)}
+    for shard in set(shards.values()):
+        save_file({name: array for name, array in arrays.items() if shards[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+
+
 def write_tokenizer(folder: Path) -> None:
     """Byte-level BPE, so it encodes any text, with a ChatML template."""
     folder.mkdir(parents=True, exist_ok=True)

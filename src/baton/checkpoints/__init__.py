@@ -17,6 +17,10 @@ __all__ = ["TextFiles", "open_checkpoint", "read_text_files"]
 def open_checkpoint(model: str) -> "Checkpoint":
     """`model` is a folder, a .gguf file, a hub name or `name:file.gguf`. Tensors are read when asked for."""
     path = locate(model, weights=True)
+    if path.is_file():
+        from baton.checkpoints.gguf import open_gguf
+
+        return open_gguf(model, path)
     from baton.checkpoints.folder import open_folder
 
     return open_folder(model, path)
@@ -25,4 +29,8 @@ def open_checkpoint(model: str) -> "Checkpoint":
 def read_text_files(model: str) -> TextFiles:
     """The tokenizer and chat template alone. Only a GGUF file's weights are downloaded for them."""
     path = locate(model, weights=False)
+    if path.is_file():
+        from baton.checkpoints.gguf import gguf_text_files
+
+        return gguf_text_files(path)
     return text_files_in(path)

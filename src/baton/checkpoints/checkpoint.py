@@ -74,6 +74,12 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def check_depth(self, prefix: str, layers: int) -> None:
+        """A layer beyond the config's count would be left out without a sign."""
+        for name in self._tensors:
+            if name.startswith(f"{prefix}.{layers}."):
+                raise SetupError(f"{self.name} has the tensor {name}, but its config has only {layers} layers")
+
     def weight(self, name: str, *shape: int, transposed: bool = False) -> Weight:
         """`transposed` says that this architecture stores the matrix as [inputs, outputs]."""
         stored = self._tensors.get(name)

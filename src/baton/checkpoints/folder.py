@@ -2,9 +2,11 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from baton.checkpoints.checkpoint import Checkpoint
-from baton.checkpoints.json_files import read_json
+from baton.checkpoints.gptq import present_gptq
+from baton.checkpoints.json_files import parse, read_json
 from baton.checkpoints.locate import shard_names
 from baton.checkpoints.safetensors_file import list_tensors
 from baton.checkpoints.stored import Stored
@@ -19,4 +21,7 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
         if not (folder / shard).is_file():
             raise SetupError(f"{folder} lacks the weights file {shard}")
         tensors |= list_tensors(folder / shard)
+    quantization = config.get("quantization_config") or read_json(folder / "quantize_config.json", optional=True)
+    if quantization:
+        tensors = present_gptq(name, parse(quantization, dict[str, Any], f"quantization_config of {name}"), tensors)
     return Checkpoint(name, config, tensors, partial(text_files_in, folder))

@@ -43,6 +43,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Network:
     kv = KVShape(config.n_layer, config.n_head, width // config.n_head)
     function = activation(config.activation_function)
     root = "" if "wte.weight" in checkpoint else "transformer."
+    checkpoint.check_depth(f"{root}h", kv.layers)
     scale = kv.head_size**-0.5 if config.scale_attn_weights else 1.0
 
     def norm(name: str) -> tuple[Vector, Vector]:

@@ -59,6 +59,7 @@ def load_decoder(
     kv = KVShape(config.num_hidden_layers, config.num_key_value_heads or heads, config.head_dim or width // heads)
     if heads % kv.heads or kv.head_size % 2 or not kv.head_size:
         raise SetupError(f"{checkpoint.name}: {heads} heads of size {kv.head_size} cannot share {kv.heads} KV heads")
+    checkpoint.check_depth("model.layers", kv.layers)
     function = activation(config.hidden_act)
     rope, context = load_rope(checkpoint, kv.head_size, config.max_position_embeddings)
 
