@@ -82,7 +82,6 @@ def test_workers_and_api_workers_share_the_load_and_fail_alone(pool, tmp_path):
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["parent", "group"])
 def test_sigterm_drains_then_exits(kill, pool, tmp_path):
     with running("run", SINGLE) as server:
-        server.wait_until(lambda: "is ready" in server.log)
         children = server.workers().values()
         held, _ = hold(pool, server, tmp_path)
         kill(server.process.pid, signal.SIGTERM)

@@ -1,6 +1,9 @@
 import os
 import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -36,6 +39,14 @@ def test_workers_get_their_config_and_stop_when_asked(boss, exits, tmp_path):
     boss.stop(["a"], timeout=60)
     assert [psutil.pid_exists(info["pid"]) for info in infos.values()] == [False, True]
     assert ([path.name for path in tmp_path.iterdir()], exits) == (["a"], [])
+
+
+def test_a_killed_commands_folder_is_removed_by_the_next(boss):
+    program = "import os, baton.workers as w; print(w.Supervisor().folder, flush=True); os.kill(os.getpid(), 9)"
+    abandoned = Path(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.strip())
+    Supervisor().close()
+    assert abandoned.name.startswith("baton-") and not abandoned.exists()
+    assert boss.folder.exists()
 
 
 def test_a_failed_start_is_its_one_line(boss, capfd):

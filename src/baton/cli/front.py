@@ -1,10 +1,12 @@
 """The parent's side of a command that serves HTTP: start the API workers, say where, and stop in order."""
 
+import contextlib
 import json
 import logging
 import shlex
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from baton.cli.options import HttpFlags
 from baton.workers import Supervisor, Worker
@@ -29,9 +31,16 @@ def start_api_workers(
 
 
 def serve_until_signal(
-    supervisor: Supervisor, api_workers: list[str], listener: socket.socket, http: HttpFlags
+    supervisor: Supervisor,
+    api_workers: list[str],
+    listener: socket.socket,
+    http: HttpFlags,
+    on_ready: Callable[[dict[str, Any]], None],
 ) -> None:
-    supervisor.run()
+    """`on_ready` gets what `Supervisor.wait_ready` returns."""
+    with contextlib.suppress(KeyboardInterrupt):  # some API workers may have requests before all are ready
+        on_ready(supervisor.wait_ready())
+        supervisor.run()
     log.info("stopping: running requests get %g s; a second signal ends them now", http.drain_timeout)
     listener.close()
     # An API worker drains twice: first what other routers sent it, then its own clients.

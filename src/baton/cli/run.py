@@ -46,7 +46,9 @@ def run(
         ]
         front = FrontConfig(supervisor.start(copies), processes.transport, max_requests, http.settings())
         names = start_api_workers(supervisor, "baton.service.front:run", front, listener, processes.api_workers)
-        transport = supervisor.wait_ready()["worker-0"]
-        facts = {"service": service, "workers": f"{workers} on {', '.join(sorted(set(devices)))}, over {transport}"}
-        announce(listener, http, facts, "/predict", {})
-        serve_until_signal(supervisor, names, listener, http)
+
+        def on_ready(transports: dict[str, str]) -> None:
+            where = f"{workers} on {', '.join(sorted(set(devices)))}, over {transports['worker-0']}"
+            announce(listener, http, {"service": service, "workers": where}, "/predict", {})
+
+        serve_until_signal(supervisor, names, listener, http, on_ready)

@@ -104,9 +104,12 @@ def serve(
             "http": http.settings(),
         }
         names = start_api_workers(supervisor, "baton.cli.serve_api:run", front, listener, processes.api_workers)
-        info: EngineInfo = supervisor.wait_ready()["engine-0"]
-        announce(listener, http, _facts(info, engine, engines, strategy), *_first_request(info))
-        serve_until_signal(supervisor, names, listener, http)
+
+        def on_ready(infos: dict[str, EngineInfo]) -> None:
+            info = infos["engine-0"]
+            announce(listener, http, _facts(info, engine, engines, strategy), *_first_request(info))
+
+        serve_until_signal(supervisor, names, listener, http, on_ready)
 
 
 def _devices(flags: EngineFlags, engines: int, on_ray: bool) -> Sequence[str | None]:

@@ -61,17 +61,19 @@ class _Worker:
         self.tickets: dict[str, Ticket] = {}
         self.body_bytes = 0
         self.closing = False
+        self.connected = asyncio.Event()  # at least once
         self._over = asyncio.Event()
 
-    async def keep_connected(self, transport: Transport, address: str, connected: asyncio.Event) -> None:
+    async def keep_connected(self, transport: Transport, address: str) -> None:
         while True:
             self._over.clear()
             self.closing = False
             with contextlib.suppress(PeerLost):
                 self.connection = await transport.open(address, FromWorker, self._on_items, self._on_lost, None)
-                connected.set()
+                self.connected.set()
                 with contextlib.closing(self.connection):
                     await self._over.wait()
+            self.connection = None
             await asyncio.sleep(0.1)
 
     def remove(self, id: str) -> Ticket | None:
@@ -108,17 +110,20 @@ class Dispatcher:
         self._transport, self._addresses, self._max_requests = transport, addresses, max_requests
         self._workers = deque(_Worker(name) for name in addresses)
         self._ids = itertools.count()
-        self.connected = asyncio.Event()  # to a first worker
 
     @property
     def workers_up(self) -> int:
         return len(self._up())
 
+    async def all_connected(self) -> None:
+        for worker in list(self._workers):
+            await worker.connected.wait()
+
     async def run(self) -> None:
         """Until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             for worker in self._workers:
-                tasks.create_task(worker.keep_connected(self._transport, self._addresses[worker.name], self.connected))
+                tasks.create_task(worker.keep_connected(self._transport, self._addresses[worker.name]))
 
     def submit(self, label: str, body: bytes, content_type: str) -> Ticket:
         """Send a request to the worker with the fewest."""

@@ -17,7 +17,7 @@ from baton.workers import Context
 from baton.workers.aio import run_async
 
 
-def _endpoints(dispatcher: Dispatcher, workers: int) -> list[Endpoint]:
+def _endpoints(dispatcher: Dispatcher, workers: int, context: Context) -> list[Endpoint]:
     async def predict(call: Call) -> Response | Stream:
         ticket = dispatcher.submit(call.id, call.raw, call.http.headers.get("content-type", ""))
         try:
@@ -30,7 +30,7 @@ def _endpoints(dispatcher: Dispatcher, workers: int) -> list[Endpoint]:
         return Response(data, media_type="application/json" if part == "whole" else "application/x-ndjson")
 
     async def health(call: Call) -> Response:
-        up = dispatcher.workers_up
+        up = dispatcher.workers_up if context.is_ready else 0
         state = {"status": "ok" if up else "unavailable", "workers_up": up, "workers": workers}
         return json_response(state, 200 if up else 503)
 
@@ -56,11 +56,12 @@ async def _rest(ticket: Ticket, first: bytes) -> AsyncGenerator[bytes, None]:
 def run(config: FrontConfig, context: Context) -> None:
     async def main(stop: asyncio.Event) -> None:
         dispatcher = Dispatcher(create_transport(config.transport), config.workers, config.max_requests)
-        app = create_app(_endpoints(dispatcher, len(config.workers)), config.http)
+        app = create_app(_endpoints(dispatcher, len(config.workers), context), config.http)
         async with asyncio.TaskGroup() as tasks:
             connections = tasks.create_task(dispatcher.run())
             serving = tasks.create_task(serve(app, context.sockets, config.http, stop))
-            await dispatcher.connected.wait()
+            if not context.restarts:  # later, one worker that is down must not hold the others back
+                await dispatcher.all_connected()
             context.ready()
             await serving
             connections.cancel()

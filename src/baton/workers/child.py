@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import io
 import os
 import pickle
 import signal
@@ -31,6 +32,8 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     sys.path[:] = orders.path
     configure_logging(name)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # a user's `print` shows at once, also in a file
     sending = threading.Lock()
 
     def report() -> None:

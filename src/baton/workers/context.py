@@ -56,6 +56,10 @@ class Context:
             self._state.ready, self._state.info = True, Boxed(info)
         self._on_change()
 
+    @property
+    def is_ready(self) -> bool:
+        return self._state.ready
+
     def beat(self) -> None:
         """Call on every turn of the main loop, and at least once a second when idle."""
         self._state.beats += 1

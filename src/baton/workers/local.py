@@ -1,23 +1,21 @@
-"""Workers as children of this process. The other side of the two pipes is in `__main__`."""
+"""Workers as children of this process. The other side of the two pipes is in `child`."""
 
 import contextlib
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection as Pipe
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from baton.wire import Codec
 from baton.workers.context import Report
+from baton.workers.folder import PrivateFolder
 from baton.workers.launcher import Launcher, Place, Process, Worker
 
 ASK, STOP = b"ask", b"stop"
@@ -38,9 +36,8 @@ class Orders(NamedTuple):
 
 class LocalLauncher(Launcher):
     def __init__(self) -> None:
-        # Only this user can enter the folder. A socket's path holds about 100 bytes, so a long TMPDIR is passed over.
-        short = len(os.fsencode(tempfile.gettempdir())) < 60
-        self.folder = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
+        self._folder = PrivateFolder()
+        self.folder = self._folder.path
 
     def place(self, workers: Sequence[Worker]) -> list[Place]:
         return [Place(f"ipc://{self.folder / worker.name}", "127.0.0.1", len(workers)) for worker in workers]
@@ -49,7 +46,7 @@ class LocalLauncher(Launcher):
         return _Child(worker, place, restarts)
 
     def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._folder.close()
 
 
 class _Child(Process):

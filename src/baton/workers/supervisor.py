@@ -110,6 +110,8 @@ class Supervisor:
         deadline = time.monotonic() + timeout
         for post in posts:
             post.start_at = math.inf
+        self.poll(0)  # one may just have become ready
+        for post in posts:
             if post.life:
                 self._ask_to_stop(post.life)
         while lives := [post.life for post in posts if post.life]:
