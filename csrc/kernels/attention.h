@@ -1,0 +1,175 @@
+// Paged attention as two small matmuls a tile of positions, with a running softmax between them.
+//
+// Tiles are aligned to absolute positions, and a position that a row may not see gets weight exactly 0.
+// So a row's result does not depend on which other rows share its task.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace baton {
+namespace {
+
+constexpr int kTile = 128;
+
+struct Positions {
+  int begin, end;
+};
+
+class Attention {
+ public:
+  explicit Attention(const AttentionTask& task) : task_(task), width_(padded(task.size)) {}
+
+  void run() {
+    const int rows = task_.tokens * task_.heads;
+    for (int row = 0; row < rows; row++) {
+      for (int at = 0; at < width_; at += kLanes) store(sums(row) + at, 0.0f);
+      store(total(row), 0.0f);
+      peak(row) = -1e30f;
+    }
+    const Positions all{seen_by(0).begin, seen_by(rows - 1).end};
+    for (int tile = all.begin / kTile * kTile; tile < all.end; tile += kTile) {
+      for (int row = 0; row < rows; row += kFloatRows) {
+        with_count<kFloatRows>(rows - row, [&](auto count) { add_tile<count.value>(row, tile, all.end); });
+      }
+    }
+    for (int row = 0; row < rows; row++) {
+      float* out = task_.out + row / task_.heads * task_.out_stride + row % task_.heads * task_.size;
+      const float inverse = 1 / sum_of(load(total(row)));
+      for (int at = 0; at < width_; at += kLanes) store(out + at, load(sums(row) + at) * inverse, task_.size - at);
+    }
+  }
+
+ private:
+  // A row's running state: its weighted sum of values, its weights' total by lane, and its highest score.
+  float* sums(int row) const { return task_.scratch + row * (width_ + 2 * kLanes); }
+  float* total(int row) const { return sums(row) + width_; }
+  float& peak(int row) const { return total(row)[kLanes]; }
+
+  const Half* keys(int page) const { return task_.head + task_.pages[page] * task_.page_halves; }
+  const Half* values(int page) const { return keys(page) + task_.size * kPageTokens; }
+
+  Positions seen_by(int row) const {
+    const int end = task_.position + row / task_.heads + 1;
+    return {most(0, end - task_.window), end};
+  }
+
+  template <int kRows>
+  void add_tile(int row, int tile, int task_end) {
+    constexpr int kSideBySide = least(4, kFloatRows / kRows);  // few rows take more columns, to hide latency
+    const Positions span{most(tile, seen_by(row).begin), least(tile + kTile, seen_by(row + kRows - 1).end)};
+    if (span.begin >= span.end) return;
+    const int first_page = span.begin / kPageTokens, end_page = (span.end - 1) / kPageTokens + 1;
+    alignas(64) float scores[kRows][kTile];
+    for (int page = first_page; page < end_page; page += kSideBySide) {
+      with_count<kSideBySide>(end_page - page, [&](auto pages) {
+        if (row == 0) {
+          score<kRows, pages.value, true>(row, page, (task_end - 1) / kPageTokens, scores);
+        } else {
+          score<kRows, pages.value, false>(row, page, 0, scores);
+        }
+      });
+    }
+    float decay[kRows];
+    soften<kRows>(row, tile, {first_page * kPageTokens, end_page * kPageTokens}, scores, decay);
+    for (int at = 0; at < width_; at += kSideBySide * kLanes) {
+      with_count<kSideBySide>((width_ - at) / kLanes,
+                              [&](auto slices) { mix<kRows, slices.value>(row, at, span, scores, decay); });
+    }
+  }
+
+  // The first rows to touch a page also fetch its values and the next keys.
+  template <int kRows, int kPages, bool kFetch>
+  __attribute__((noinline)) void score(int row, int page, int last_page, float (*scores)[kTile]) const {
+    const int size = task_.size;
+    const float* queries = task_.queries + row * size;
+    const Half *key[kPages], *next[kPages];
+    Lanes dots[kRows][kPages];
+    UNROLLED for (int p = 0; p < kPages; p++) {
+      key[p] = keys(page + p);
+      if constexpr (kFetch) next[p] = keys(least(page + p + kPages, last_page));
+      UNROLLED for (int r = 0; r < kRows; r++) dots[r][p] = 0.0f;
+    }
+    for (int pair = 0; pair < size; pair += 2) {
+      UNROLLED for (int p = 0; kFetch && p < kPages; p++) {
+        __builtin_prefetch(key[p] + (size + pair) * kLanes);
+        __builtin_prefetch(next[p] + pair * kLanes);
+      }
+      UNROLLED for (int half = 0; half < 2; half++) {
+        UNROLLED for (int p = 0; p < kPages; p++) {
+          const Lanes column = load(key[p] + (pair + half) * kLanes);
+          UNROLLED for (int r = 0; r < kRows; r++) dots[r][p] =
+              fma(column, queries[r * size + pair + half], dots[r][p]);
+        }
+      }
+    }
+    UNROLLED for (int r = 0; r < kRows; r++) {
+      UNROLLED for (int p = 0; p < kPages; p++) store(scores[r] + (page + p) * kPageTokens % kTile, dots[r][p]);
+    }
+  }
+
+  // Turns scores into weights, and says how much each row's earlier sums shrink.
+  template <int kRows>
+  __attribute__((noinline)) void soften(int row, int tile, Positions span, float (*scores)[kTile], float* decay) {
+    const int begin = span.begin - tile, end = span.end - tile;
+    float old_peaks[kLanes] = {}, peaks[kLanes] = {}, decays[kLanes];
+    const bool masked = span.begin < seen_by(row + kRows - 1).begin || span.end > seen_by(row).end;
+    for (int r = 0; r < kRows; r++) {
+      if (masked) mask(scores[r], begin, end, seen_by(row + r).begin - tile, seen_by(row + r).end - tile);
+      Lanes highest = old_peaks[r] = peak(row + r);
+      for (int at = begin; at < end; at += kLanes) highest = max(highest, load(scores[r] + at));
+      peak(row + r) = peaks[r] = max_of(highest);
+    }
+    store(decays, exp2(load(old_peaks) - load(peaks)));
+    for (int r = 0; r < kRows; r++) {
+      Lanes sum = load(total(row + r)) * (decay[r] = decays[r]);
+      const Lanes highest = peaks[r];
+      for (int at = begin; at < end; at += kLanes) {
+        const Lanes weights = exp2(load(scores[r] + at) - highest);
+        store(scores[r] + at, weights);
+        sum = sum + weights;
+      }
+      store(total(row + r), sum);
+    }
+  }
+
+  // By selection: the unused tail of a page may hold anything, NaN too.
+  static void mask(float* scores, int begin, int end, int keep_begin, int keep_end) {
+    for (int at = begin; at < end; at += kLanes) {
+      if (at >= keep_begin && at + kLanes <= keep_end) continue;
+      const Lanes kept = if_less(lane_numbers(), float(keep_end - at), load(scores + at), -kInfinity);
+      store(scores + at, if_less(lane_numbers(), float(keep_begin - at), -kInfinity, kept));
+    }
+  }
+
+  template <int kRows, int kSlices>
+  __attribute__((noinline)) void mix(int row, int at, Positions span, float (*weights)[kTile], const float* decay) {
+    const int width = width_;
+    Lanes mixed[kRows][kSlices];
+    UNROLLED for (int r = 0; r < kRows; r++) {
+      UNROLLED for (int s = 0; s < kSlices; s++) mixed[r][s] = load(sums(row + r) + at + s * kLanes) * decay[r];
+    }
+    for (unsigned position = span.begin; position < unsigned(span.end);) {
+      const unsigned count = least(span.end - position, kPageTokens - position % kPageTokens);
+      const Half* value = values(position / kPageTokens) + position % kPageTokens * width + at;
+      const float* weight = weights[0] + position % kTile;
+      for (const float* stop = weight + count; weight < stop; weight++, value += width) {
+        UNROLLED for (int s = 0; s < kSlices; s++) {
+          const Lanes slice = load(value + s * kLanes);
+          UNROLLED for (int r = 0; r < kRows; r++) mixed[r][s] = fma(slice, weight[r * kTile], mixed[r][s]);
+        }
+      }
+      position += count;
+    }
+    UNROLLED for (int r = 0; r < kRows; r++) {
+      UNROLLED for (int s = 0; s < kSlices; s++) store(sums(row + r) + at + s * kLanes, mixed[r][s]);
+    }
+  }
+
+  const AttentionTask task_;
+  const int width_;
+};
+
+void attend(const AttentionTask& task) { Attention(task).run(); }
+
+}  // namespace
+}  // namespace baton

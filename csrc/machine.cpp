@@ -1,0 +1,53 @@
+#include "machine.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace baton {
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+
+namespace {
+
+std::vector<const Kernels*> runnable() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // F16C came earlier
+#ifdef BATON_EMULATE
+  const bool avx512 = avx2;
+#else
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512vnni");
+#endif
+  if (avx512) found.push_back(&avx512_kernels);
+  if (avx2) found.push_back(&avx2_kernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_kernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&neon_kernels);
+#endif
+  found.push_back(&portable_kernels);
+  return found;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : runnable()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the instruction set " + name);
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : runnable()) names.emplace_back(kernels->name);
+  return names;
+}
+
+Machine::Machine(const std::string& instruction_set, int threads)
+    : kernels(kernels_named(instruction_set)), pool(threads) {}
+
+}  // namespace baton
