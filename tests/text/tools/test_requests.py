@@ -84,6 +84,11 @@ def test_a_template_with_tools_gets_them_as_sent_and_arguments_as_objects():
     assert [call["function"]["arguments"] for call in messages[1]["tool_calls"]] == [json.loads(OSLO), {}]
 
 
+def test_a_template_that_reads_every_tools_parameters_finds_some():
+    _, tools = prepare_chat("{% for tool in tools %}{{ tool.parameters.properties }}<tool_call>", HISTORY, USE)
+    assert tools[0] == TOOLS[0] and tools[2]["function"]["parameters"] == {"type": "object", "properties": {}}
+
+
 def test_llama_gets_one_call_a_turn_each_with_its_result():
     messages, _ = prepared("llama3")
     turns = [message["content"] or [call["id"] for call in message["tool_calls"]] for message in messages]

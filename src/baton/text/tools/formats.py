@@ -71,16 +71,17 @@ MISTRAL_ARGS = CallFormat(  # Mistral Small 3.2 and later
 )
 GENERIC = HERMES  # what the generic prompt teaches to a model that has no format of its own
 
+_XML_ARGUMENTS = ("<function=", "<arg_key>", "<invoke ")  # other formats, which borrow the markers above
+
 
 def native_format(template: str) -> CallFormat | None:
     """None if the template has no tools, or spells calls in a way that is not known here."""
-    if "tools" not in template:
+    if "tools" not in template or any(tag in template for tag in _XML_ARGUMENTS):
         return None
     if "[TOOL_CALLS]" in template:
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     if "<tool_call>" in template:
-        arguments_in_xml = "<function=" in template or "<arg_key>" in template
-        return None if arguments_in_xml else HERMES
+        return HERMES
     if "<|start_header_id|>" in template and "ipython" in template:
         return LLAMA3
     return None

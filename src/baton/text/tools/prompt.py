@@ -40,7 +40,16 @@ def prepare_chat(
         prepared = _one_call_a_turn(prepared)
     elif native in (MISTRAL, MISTRAL_ARGS):
         prepared = [_with_mistral_ids(message) for message in prepared]
+    if use and "tool.parameters" in template:  # Hermes 2 and 3 fail on a function that has none
+        return prepared, [_with_parameters(tool) for tool in use.tools]
     return prepared, use.tools if use else None
+
+
+def _with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    description, parameters = function.get("description") or "", function.get("parameters") or {"type": "object"}
+    parameters = {**parameters, "properties": parameters.get("properties", {})}
+    return {**tool, "function": {**function, "description": description, "parameters": parameters}}
 
 
 def _with_parsed_calls(message: Message, param: str) -> Message:
