@@ -212,6 +212,7 @@ def test_a_stream_fails_with_a_status_before_its_first_byte_and_with_an_event_af
     first, last, _ = reply.data.split(b"\n\n")
     error = json.loads(last.removeprefix(b"data: "))["error"]
     assert (reply.status, first, error["type"]) == (200, b"data: 1", "server_error")
+    assert reply.headers["content-type"] == "text/event-stream; charset=utf-8"
     assert "secret" not in error["message"] and reply.headers["x-request-id"] in error["message"]
 
 
@@ -231,6 +232,14 @@ def test_a_client_that_stalls_is_dropped():
             assert seen["flood ended"].wait(60) and not seen["flood ran out"].is_set()
         with site.connect(b"POST /v1/echo HTTP/1.1\r\nContent-Length: 9\r\n\r\n{") as connection:
             assert read_reply(connection)[0] == 408
+        with site.connect(b"POST /v1/echo HTTP/1.1\r\nContent-Le") as connection:
+            assert connection.recv(1) == b""
+
+
+def test_headers_are_bounded(site):
+    with site.connect(b"GET /busy HTTP/1.1\r\nCookie: ".ljust(65537, b"a")) as connection:
+        status, text = read_reply(connection)
+    assert status == 400 and b"65536" in text
 
 
 def test_a_drain_that_runs_out_tells_its_clients():

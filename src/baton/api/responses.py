@@ -35,7 +35,7 @@ class Stream:
     """
 
     chunks: AsyncGenerator[bytes, None]
-    media_type: str = EVENT_STREAM
+    media_type: str = f"{EVENT_STREAM}; charset=utf-8"  # without the charset, `requests` reads it as Latin-1
     headers: Mapping[str, str] = field(default_factory=dict)
     status: int = 200
 

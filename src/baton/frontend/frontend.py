@@ -131,12 +131,15 @@ class Frontend:
         if wanted is None:
             return room if self.defaults.max_tokens is None else min(room, self.defaults.max_tokens)
         if wanted > room:
-            raise self._too_long(f"{length} tokens, so `max_tokens` can be at most {room}, not {wanted}", prompt.field)
+            excess = f"With {wanted} more that makes {length + wanted}: `max_tokens` can be at most {room}"
+            raise self._too_long(f"{length} tokens. {excess}", prompt.field, at_fault="max_tokens")
         return wanted
 
-    def _too_long(self, size: str, field: str) -> ContextExceeded:
+    def _too_long(self, size: str, field: str, at_fault: str | None = None) -> ContextExceeded:
         limit = f"This model's maximum context length is {self.info.context} tokens"
-        return ContextExceeded(f"{limit}, and `{field}` has {size}.", field)
+        if self.info.context == self.info.kv_tokens:
+            limit += " (the size of the KV pool)"
+        return ContextExceeded(f"{limit}, and `{field}` has {size}.", at_fault or field)
 
 
 class Frontends:
