@@ -87,11 +87,15 @@ def test_sending_overlaps_the_prefill_and_a_broken_send_costs_only_time(start):
 def test_a_narrow_window_and_preempted_senders_deliver_all(start, monkeypatch):
     monkeypatch.setattr(sending, "CHUNK_BYTES", 5000)
     monkeypatch.setattr(sending, "WINDOW_BYTES", 70_000)
-    prefill, decode = start(kv_tokens=448, step_tokens=8), start()
-    prefill.submit(request_of(prompt_of(15, 7), 100))
+    prefill, decode = start(step_tokens=200), start()
     request = request_of(prompt_of(401, 1))
-    prefill.ask(RemoteSend, request.prompt[:-1], 0, reserve(decode, request.prompt[:-1]))
-    assert prefill.status.preemptions > 0
+    send = prefill.begin(RemoteSend, request.prompt[:-1], 0, reserve(decode, request.prompt[:-1]))
+    prefill.until(lambda: prefill.engine.sender.sent_tokens)
+    assert prefill.engine.sender.sent_tokens < 200, "the window holds about 140 tokens"
+    prefill.engine.scheduler.preempt_youngest()
+    prefill.engine.scheduler.pool.forget_cached()
+    prefill.reply(send)
+    assert prefill.status.computed_tokens == 2 * 400
     assert decode.status.kv_received_tokens == prefill.status.kv_sent_tokens == 400
     assert decode.run(request, "lease") == start().run(request)
 
