@@ -1,6 +1,5 @@
 """A model's settings and tensors under transformers' names, whichever format they came from."""
 
-import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from baton.checkpoints.json_files import parse
@@ -30,11 +30,11 @@ class Checkpoint:
     ) -> None:
         self.name = name
         self.config = config  # spelled as in config.json
-        self._tensors = dict(tensors)
+        self.tensors = dict(tensors)
         self._text = text
         self._on_read: Callable[[], None] = lambda: None
         if config.get("tie_word_embeddings") and "lm_head.weight" in tensors:  # a second name for one tensor
-            self._tensors.setdefault("model.embed_tokens.weight", self._tensors.pop("lm_head.weight"))
+            self.tensors.setdefault("model.embed_tokens.weight", self.tensors.pop("lm_head.weight"))
 
     @cached_property
     def text_files(self) -> TextFiles:
@@ -46,14 +46,17 @@ class Checkpoint:
 
     @cached_property
     def content_hash(self) -> str:
-        """Covers the config and every byte of every tensor, but not paths, sharding or order."""
+        """Covers the config and every byte of every tensor, but not paths, sharding or order.
+
+        It tells weights apart at memory speed. It is no defence against someone who crafts a collision.
+        """
         config = {key: value for key, value in self.config.items() if key not in _NOT_CONTENT}
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for name, stored in sorted(self._tensors.items()):
+        digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
+        for name, stored in sorted(self.tensors.items()):
             digest.update(json.dumps([name, stored.format, stored.shape]).encode())
             for array in stored.raw():
                 digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()[:32]
+        return digest.hexdigest()
 
     def with_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> "Checkpoint":
         """This model with a trainer's whole state_dict in place of its tensors."""
@@ -72,17 +75,17 @@ class Checkpoint:
         return parse(self.config, schema, f"the config of {self.name}")
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def check_depth(self, prefix: str, layers: int) -> None:
         """A layer beyond the config's count would be left out without a sign."""
-        for name in self._tensors:
+        for name in self.tensors:
             if name.startswith(f"{prefix}.{layers}."):
                 raise SetupError(f"{self.name} has the tensor {name}, but its config has only {layers} layers")
 
     def weight(self, name: str, *shape: int, transposed: bool = False) -> Weight:
         """`transposed` says that this architecture stores the matrix as [inputs, outputs]."""
-        stored = self._tensors.get(name)
+        stored = self.tensors.get(name)
         if stored is None:
             raise SetupError(f"{self.name} lacks the tensor {name}")
         transposed = transposed and not stored.outputs_first
@@ -112,7 +115,7 @@ class Checkpoint:
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True) as bar:
-            task, before = bar.add_task("Loading weights", total=len(self._tensors)), self._on_read
+            task, before = bar.add_task("Loading weights", total=len(self.tensors)), self._on_read
             self._on_read = lambda: bar.advance(task)
             try:
                 yield

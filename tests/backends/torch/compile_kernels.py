@@ -1,0 +1,76 @@
+"""Compiles the Triton kernels for a GPU that need not be there: python compile_kernels.py CAPABILITY
+
+The real launchers run on tensors of real shapes, with only the launch itself left out.
+Prints one JSON line a kernel.
+"""
+
+import json
+import re
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from baton.backends.base import Span
+from baton.backends.ops import Attention, Rope
+from baton.backends.torch import triton_kernels
+from baton.backends.torch.batch import Layout
+from baton.backends.torch.weights import Dense, Packed
+
+
+class AbsentGpu:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def compile_only(function, grid):
+    def launch(*args, **options):
+        kernel = function.warmup(*args, grid=grid, **options)
+        products = sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])))
+        facts = {"shared": kernel.metadata.shared, "binary": len(kernel.asm["cubin"]), "products": products}
+        print(json.dumps({"name": kernel.name, **facts}))
+
+    return launch
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype)
+
+
+def matmul(tokens, bits=None, run=32, dtype=torch.bfloat16):
+    block = Dense(empty(256, 4096, dtype=dtype))
+    if bits:
+        scales = empty(256, 4096 // run, dtype=torch.float16)
+        block = Packed(bits, run, empty(256, 512 * bits, dtype=torch.uint8), scales, scales, None, None)
+    triton_kernels.matmul(empty(tokens, 4096, dtype=dtype), block, empty(256), empty(tokens, 256), True)
+
+
+def attend(heads, kv_heads, size, *extras):
+    layout = Layout(1, 1)
+    batch = layout.view(torch.from_numpy(layout.pack([Span([0], 0, [0], 1)])))
+    qkv, out = empty(1, (heads + 2 * kv_heads) * size), empty(1, heads * size, dtype=torch.bfloat16)
+    cache = empty(2, 16, kv_heads, size, dtype=torch.float16)
+    frequencies = empty(size // 2) if extras else None
+    triton_kernels.attend(qkv, Attention(0, heads, 0.1, *extras), frequencies, batch, cache, out)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentGpu())
+    JITFunction.__getitem__ = compile_only
+    half = empty(1, 4096, dtype=torch.bfloat16)
+    triton_kernels.norm(empty(1, 4096), empty(4096), empty(4096), 1e-5, half)
+    triton_kernels.activate(empty(1, 8192), "silu", True, half)
+    attend(32, 8, 128, Rope(np.ones(64, np.float32)), 4096, empty(128), empty(128), 1e-6)
+    matmul(1)
+    matmul(2048)
+    matmul(1, bits=4)
+    matmul(64, bits=8, run=128)

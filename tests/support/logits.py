@@ -1,0 +1,81 @@
+"""Logits from a Baton backend and from transformers, and the distance between them."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from baton.backends import create_backend
+from baton.backends.base import PAGE_TOKENS, Backend, Executor, Span
+from baton.checkpoints import open_checkpoint
+from baton.models import load_network
+
+BACKENDS = ["cpu", "torch"]
+PAGES = 64
+
+
+def backend_on_cpu(name: str, quantize: str = "none") -> Backend:
+    """One thread: on a busy machine, PyTorch's threads spend their time waiting for each other."""
+    return create_backend(name, quantize, "cpu", threads=1)
+
+
+def executor_for(model: str | Path, backend: Backend) -> Executor:
+    network = load_network(open_checkpoint(str(model)), backend)
+    return backend.executor(network, backend.kv_cache(network.kv_shape, PAGES), network.vocab_size)
+
+
+def baton_logits(model: str | Path, tokens: list[int], backend: Backend) -> np.ndarray:
+    """A row for each token: two chunks of prefill and then two decode steps, on pages in reverse order."""
+    executor = executor_for(model, backend)
+    pages = list(range(-(-len(tokens) // PAGE_TOKENS)))[::-1]
+    cuts = [0, len(tokens) // 3, len(tokens) - 2, len(tokens) - 1, len(tokens)]
+    spans = [Span(tokens[start:end], start, pages, end - start) for start, end in itertools.pairwise(cuts)]
+    return np.concatenate([executor.logits([span]) for span in spans])
+
+
+def transformers_logits(model: str | Path, tokens: list[int]) -> np.ndarray:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(1)
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return reference(torch.tensor([tokens])).logits[0].numpy()
+
+
+def save_random_model(folder: Path, model_type: str, dtype: str = "float32", **config: Any) -> Path:
+    """Built and saved by transformers. Norms and biases are random too, or leaving one out would not show."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, **config))
+    for name, values in model.named_parameters():
+        if values.ndim == 2:
+            torch.nn.init.normal_(values, std=1.5 / values.shape[1] ** 0.5)
+        else:
+            torch.nn.init.normal_(values, mean=0.0 if name.endswith("bias") else 1.0, std=0.2)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    return folder
+
+
+def random_tokens(count: int, vocab_size: int = 256, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
+
+
+def divergence(expected: np.ndarray, actual: np.ndarray) -> float:
+    """The mean KL divergence of the rows' distributions."""
+    assert expected.shape == actual.shape
+    p, q = log_softmax(expected), log_softmax(actual)
+    return float((np.exp(p) * (p - q)).sum(axis=-1).mean())
+
+
+def divergence_limit(backend: str, bits: int | None = None) -> float:
+    """For the same weights. The CPU's 4-bit kernel rounds activations to 8 bits, which costs about 0.001."""
+    return 3e-3 if (backend, bits) == ("cpu", 4) else 1e-4
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
