@@ -222,7 +222,7 @@ def test_a_take_looks_only_at_the_rows_that_it_returns(monkeypatch):
     rows = bench.put({"x": [b""] * 50_000})
     bench.put({"y": [b""] * 100}, rows=rows[-100:])
     monkeypatch.setattr(bench.ledger.space, "length", lambda cell: looked.append(cell) or 1)
-    assert bench.take(8, fields=["x", "y"]).rows == rows[-100:-92]
+    assert bench.take(8, fields=["x", "y"], group=2).rows == rows[-100:-92]
     assert len(looked) == 16
 
 

@@ -20,8 +20,9 @@ app = typer.Typer(no_args_is_help=True, help="Stream samples from engines to tra
 
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _LOG_SECONDS = 5
-# Fresh 4 KiB pages cost a unit more than receiving the bytes that fill them, so ask glibc for huge ones.
-_UNIT_ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# Fresh 4 KiB pages cost a unit more than receiving the bytes that fill them, so glibc is to use one heap of huge ones.
+_MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 << 20, "top_pad": 16 << 20}
+_UNIT_ENV = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 TrustedNetwork = Annotated[bool, flag("Queue", "Authenticate other hosts, but do not encrypt.", "--trusted-network")]
 

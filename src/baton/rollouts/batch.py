@@ -1,7 +1,10 @@
 """What `take` and `get` return."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+from baton.rollouts.columns import as_tensordict
 
 
 @dataclass(eq=False, repr=False)
@@ -10,7 +13,13 @@ class Batch:
     rows: list[int]
     keys: list[str | None]
     fields: list[str]
-    data: Any  # a dict by field; a TensorDict if every field was put in one; empty after `fetch=False`
+    _values: dict[str, Any]
+    _in_tensordict: bool = False
+
+    @cached_property
+    def data(self) -> Any:
+        """A dict by field, or a TensorDict if every field was put in one. Empty after `fetch=False`."""
+        return as_tensordict(self._values, len(self.rows)) if self._in_tensordict else self._values
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -18,7 +27,7 @@ class Batch:
         return {"partition": self.partition, "rows": self.rows, "fields": self.fields}
 
     def __getitem__(self, field: str) -> Any:
-        return self.data[field]
+        return self._values[field]
 
     def __contains__(self, field: str) -> bool:
         return field in self.fields

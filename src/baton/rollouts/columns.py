@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence, Sized
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,6 +12,10 @@ from baton.request.errors import InvalidRequest
 from baton.rollouts.messages import Column, Label, Layout
 from baton.rollouts.store import Bytes
 from baton.wire import WireError, decode, encode
+
+# Making and reading templates took a tenth of a small put and take, so they are kept.
+_MOST_TEMPLATES = 256
+_templates: dict[tuple[object, ...], bytes] = {}
 
 
 def pack(data: Mapping[str, Any]) -> list[tuple[Column, Bytes]]:
@@ -67,6 +72,20 @@ def _flat(value: object) -> bytes:
     return bytes(encode(value, inline_bytes=sys.maxsize)[0])
 
 
+def _template(value: Any) -> bytes:
+    key = value.dtype, value.shape[1:], value.device
+    if key not in _templates:
+        if len(_templates) >= _MOST_TEMPLATES:
+            _templates.clear()
+        _templates[key] = _flat(value[:0])
+    return _templates[key]
+
+
+@lru_cache(maxsize=_MOST_TEMPLATES)
+def _from_template(template: bytes) -> Any:
+    return decode([template])
+
+
 def _length(row: Any) -> int:
     if hasattr(row, "shape"):
         return int(row.shape[0]) if len(row.shape) else 1
@@ -75,7 +94,7 @@ def _length(row: Any) -> int:
 
 def _pack_field(field: str, value: Any, in_tensordict: bool) -> tuple[Column, Bytes]:
     is_tensor, is_array = _is(value, "torch", "Tensor"), isinstance(value, np.ndarray)
-    if is_tensor:
+    if is_tensor and value.requires_grad:
         value = value.detach()
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         what = "has no axes" if hasattr(value, "ndim") else f"is a {type(value).__name__}"
@@ -88,9 +107,9 @@ def _pack_field(field: str, value: Any, in_tensordict: bool) -> tuple[Column, By
         _, *buffers = encode(value, inline_bytes=0)
         data, count = np.frombuffer(buffers[0] if buffers else b"", np.uint8), len(value)
         sizes, lengths = [len(data) // max(count, 1)] * count, [value.shape[1] if value.ndim > 1 else 1] * count
-        return Column(field, Layout("dense", _flat(value[:0]), in_tensordict), sizes, lengths), data
+        return Column(field, Layout("dense", _template(value), in_tensordict), sizes, lengths), data
     elif is_array:
-        layout, rows = Layout("objects", _flat(value[:0])), list(value)
+        layout, rows = Layout("objects", _template(value)), list(value)
     elif _is(value, "tensordict", "NonTensorStack", "NonTensorData"):
         layout, rows = Layout("list", b"", in_tensordict), value.tolist()
     elif _is(value, "tensordict", "TensorDictBase"):
@@ -106,12 +125,12 @@ def _pack_field(field: str, value: Any, in_tensordict: bool) -> tuple[Column, By
 
 def _unpack_alike(layout: Layout, sizes: list[int], data: Bytes) -> Any:
     if layout.kind == "dense":
-        return _unpack_dense(decode([layout.template]), len(sizes), data)
+        return _unpack_dense(_from_template(layout.template), len(sizes), data)
     rows = [decode([data.data[begin:end]]) for begin, end in pairwise(accumulate(sizes, initial=0))]
     if layout.kind == "list":
         return rows
     if layout.kind == "objects":
-        template = decode([layout.template])
+        template = _from_template(layout.template)
         array = np.empty((len(rows), *template.shape[1:]), template.dtype)
         for index, row in enumerate(rows):
             array[index] = row

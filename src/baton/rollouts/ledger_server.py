@@ -19,6 +19,7 @@ from baton.wire import Listener, Lost, Peer, create_transport
 from baton.workers import Context
 
 _UNITLESS_SECONDS = 30  # for so long puts wait for a unit to come up, and then they fail
+_DROP_SECONDS = 0.05  # unless a put may be waiting for the room, drops in quick succession travel together
 
 Ticket = tuple[Peer, int]  # whom to answer, and under which number
 
@@ -52,24 +53,26 @@ class LedgerServer:
         self._waiting: dict[Ticket, tuple[m.Reserve | m.Take, float]] = {}  # with deadlines, oldest first
         self._units: dict[Peer, str] = {}
         self._had_unit_at = time.monotonic()
+        self._dropped_at = 0.0
         self._drop_numbers = count(1)
         self._drops: dict[int, tuple[str, m.Drop]] = {}  # sent, and not yet confirmed
-        self._clears: dict[Ticket, set[int]] = {}  # the drops that each waits for
+        self._statuses: dict[Ticket, set[int]] = {}  # the drops that each waits for, so that it shows them
 
     def turn(self) -> None:
-        soonest = min((deadline for _, deadline in self._waiting.values()), default=math.inf)
+        soonest = min((end + self._grace(request) for request, end in self._waiting.values()), default=math.inf)
         items = self._listener.receive(min(max(soonest - time.monotonic(), 0), 0.5))
         for peer, item in items:
             if isinstance(item, Lost):
                 self._lose(peer)
             else:
                 self._answer((peer, item[0]), item[1])
-        self._send_drops()
+        if self._ledger.capacity or time.monotonic() >= self._dropped_at + _DROP_SECONDS:
+            self._send_drops()
         self._retry(changed=bool(items))
-        for ticket, drops in list(self._clears.items()):
+        for ticket, drops in list(self._statuses.items()):
             if drops.isdisjoint(self._drops):
-                del self._clears[ticket]
-                self._reply(ticket, m.Done())
+                del self._statuses[ticket]
+                self._reply(ticket, self._ledger.status())
 
     def _answer(self, ticket: Ticket, request: m.LedgerRequest) -> bool:
         try:
@@ -101,8 +104,7 @@ class LedgerServer:
                 return ledger.locate(request)
             case m.Clear():
                 ledger.clear(request)
-                self._send_drops()
-                self._clears[ticket] = set(self._drops)
+                return m.Done()
             case m.Dropped() if number in self._drops:
                 ledger.space.dropped(*self._drops.pop(number))
             case m.Restore():
@@ -112,7 +114,8 @@ class LedgerServer:
             case m.ListTokens():
                 return m.Tokens(ledger.tokens(request.partition))
             case m.GetStatus():
-                return ledger.status()
+                self._send_drops()
+                self._statuses[ticket] = set(self._drops)
             case m.Cancel() if ticket in self._waiting:
                 del self._waiting[ticket]
                 raise Conflict("the request was cancelled")
@@ -140,7 +143,7 @@ class LedgerServer:
             for ticket, (request, deadline) in list(self._waiting.items()):
                 if (changed or not self._units) and self._answer(ticket, request):
                     answered = True
-                elif last and time.monotonic() >= deadline:
+                elif last and time.monotonic() >= deadline + self._grace(request):
                     error = TimedOut(f"after {request.timeout:g} s: {self._ledger.explain_wait(request)}")
                     self._reply(ticket, m.Failed(error.to_problem()))
                 else:
@@ -148,8 +151,13 @@ class LedgerServer:
                 del self._waiting[ticket]
             changed = answered
 
+    def _grace(self, request: m.Reserve | m.Take) -> float:
+        """A put right after a clear must not time out while the units are still freeing its room."""
+        return 1.0 if self._drops and isinstance(request, m.Reserve) else 0.0
+
     def _send_drops(self) -> None:
-        drops = self._ledger.take_drops()
+        if drops := self._ledger.take_drops():
+            self._dropped_at = time.monotonic()
         for peer, unit in self._units.items():
             if unit in drops:
                 number = next(self._drop_numbers)

@@ -154,7 +154,7 @@ class Locate(Message, frozen=True):
 
 
 class Clear(Message, frozen=True):
-    """`Done`, once the units have freed the memory."""
+    """`Done`. The units free the memory just after."""
 
     partition: str
     rows: list[Count] | None = None
@@ -172,7 +172,7 @@ class ListTokens(Message, frozen=True):
 
 
 class GetStatus(Message, frozen=True):
-    """`Status`."""
+    """`Status`, once the units have freed what was cleared before."""
 
 
 class Cancel(Message, frozen=True):

@@ -158,6 +158,7 @@ class Session:
     async def load(self, path: str | os.PathLike[str]) -> None:
         """Add a snapshot's partitions, all or none. The queue must have none of the same name."""
         with snapshot.Reader(Path(path)) as reader:
+            await self.status()  # which waits until the room of earlier clears is free
             reserved = await self._call(reader.restore, m.Reserved)
             try:
                 await reader.send(reserved.placements, self._units)
@@ -194,9 +195,8 @@ class Session:
                 located = again
         described = {field: [run.column for run in runs] for field, runs in located.runs.items()}
         data = {field: columns.unpack(own, raw) for (field, own), raw in zip(described.items(), buffers, strict=True)}
-        if {column.layout.in_tensordict for own in described.values() for column in own} == {True}:
-            data = columns.as_tensordict(data, len(located.rows))
-        return Batch(partition, located.rows, located.keys, list(located.runs), data)
+        in_tensordict = {column.layout.in_tensordict for own in described.values() for column in own} == {True}
+        return Batch(partition, located.rows, located.keys, list(located.runs), data, in_tensordict)
 
 
 def _rows_hit(located: m.Located, error: Exception) -> list[int]:
@@ -216,23 +216,27 @@ def _numbers(rows: Iterable[int] | None) -> list[int] | None:
 def _names(names: Iterable[str] | None, param: str = "keys") -> list[str] | None:
     if isinstance(names, str):
         raise InvalidRequest(f"`{param}` must be a list of strings, not one string", param)
-    return None if names is None else [str(name) if isinstance(name, str) else name for name in names]
+    return None if names is None else list(names)
 
 
 def _checked(request: R) -> R:
     """The ledger hangs up on a message of the wrong type, which would end this client's other leases."""
-    values = {}
-    for field in _FIELDS[type(request)]:
-        value = getattr(request, field.name)
-        if field.name != "columns" and value is not field.default:
+    try:
+        checked: R = _DECODER.decode(_ENCODER.encode(request))
+    except (msgspec.ValidationError, TypeError, OverflowError, UnicodeError):
+        for field in msgspec.structs.fields(request):
             try:
-                value = msgspec.convert(value.item() if getattr(value, "shape", None) == () else value, field.type)
-            except msgspec.ValidationError as error:
+                msgspec.msgpack.decode(_ENCODER.encode(getattr(request, field.name)), type=field.type)
+            except (msgspec.ValidationError, TypeError, OverflowError, UnicodeError) as error:
                 raise InvalidRequest(f"`{field.name}`: {error}", field.name) from None
-        values[field.name] = value
-    return type(request)(**values)
+        raise
+    return checked
 
 
-_FIELDS: dict[type, tuple[msgspec.structs.FieldInfo, ...]] = {
-    cls: msgspec.structs.fields(cls) for cls in (m.Reserve, m.Take, m.Locate, m.Clear, m.ListTokens)
-}
+def _plain(value: Any) -> object:
+    """numpy's and torch's numbers, and views such as `dict.keys()`."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_plain)
+_DECODER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(m.ClientRequest)

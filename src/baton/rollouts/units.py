@@ -11,9 +11,9 @@ from baton.rollouts.messages import Data, Done, Placement, Read, Run, Write
 from baton.rollouts.store import Bytes
 from baton.wire import PeerLost, Transport
 
-_MESSAGE_BYTES = 1 << 20  # ZeroMQ moves 1 MiB messages four times as fast as 64 MiB ones
-_WINDOW = 4  # messages under way to one unit, for one put or get
-_MOST_UNDER_WAY = 32  # for all of them together: this keeps a unit's replies within its backlog limit
+_MESSAGE_BYTES = 4 << 20  # measured: smaller messages cost more Python, and much larger ones leave the cache
+_WINDOW = 3  # messages under way to one unit, for one put or get
+_MOST_UNDER_WAY = 12  # for all of them together: this keeps a unit's replies within its backlog limit
 _CONNECT_SECONDS = 5
 
 Piece = tuple[int, int, Bytes]  # block, first byte, the client's memory to write from or read into
@@ -31,6 +31,8 @@ class Units:
         self._channels: dict[str, Channel] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._room = asyncio.Semaphore(_MOST_UNDER_WAY)
+        # Once glibc has freed a block this large, it reuses the memory of replies instead of faulting in new pages.
+        np.empty(6 * _MESSAGE_BYTES, np.uint8)
 
     async def write(self, placed: Iterable[tuple[Placement, Bytes]]) -> None:
         await self._move(((place.unit, (place.block, 0, data)) for place, data in placed), _write)

@@ -8,6 +8,7 @@ from baton.request.errors import Conflict, InvalidRequest, NotFound, TooLarge
 from baton.rollouts.errors import LeaseLost, NotStored
 from baton.rollouts.ledger.capacity import Capacity
 from baton.rollouts.ledger.checks import check_put, check_restore, check_take
+from baton.rollouts.ledger.dealing import deal
 from baton.rollouts.ledger.partition import Partition
 from baton.rollouts.ledger.rowset import RowSet
 from baton.rollouts.ledger.space import Space
@@ -121,8 +122,7 @@ class Ledger:
             wanted = task.open.copy()
             wanted.add(task.dealt)
             partition.check_intact(wanted, take.fields)
-        sampler = self._samplers[take.sampler]
-        rows = task.lease(take, sampler, lambda: partition.ready_groups(task, take.fields, take.group))
+        rows = task.lease(take, lambda: deal(partition, take, self._samplers[take.sampler]))
         if rows is None:
             return None
         number = next(self._hold_numbers)
@@ -138,7 +138,7 @@ class Ledger:
         if request.partition not in self._partitions:
             return f"nothing has been put in partition {request.partition!r}"
         partition = self._partitions[request.partition]
-        ready = partition.count_ready(partition.task(request.task), request.fields)
+        ready = sum(1 for _ in partition.ready_rows(request))
         wanted = (request.min_size or request.size) * request.ranks
         groups = f" in whole groups of {request.group}" if request.group > 1 else ""
         absent = "".join(f"; no row has {name!r}" for name in request.fields if name not in partition.fields)

@@ -8,7 +8,7 @@ from baton.rollouts.errors import RowsLost, RowsMissing
 from baton.rollouts.ledger.rowset import RowSet, common
 from baton.rollouts.ledger.space import Space
 from baton.rollouts.ledger.task import Task
-from baton.rollouts.messages import Label, Located, PartitionState, PartitionStatus
+from baton.rollouts.messages import Label, Located, PartitionState, PartitionStatus, Take
 from baton.rollouts.samplers import Group
 
 
@@ -110,21 +110,21 @@ class Partition:
     def cells_of(self, row: int) -> list[int]:
         return [field.cells[row] for field in self.fields.values() if row in field.cells]
 
-    def ready_groups(self, task: Task, names: Sequence[str], size: int) -> Iterator[Group]:
-        """A group is `size` successive rows with one label. It is ready when all of them are."""
-        fields = [self.fields.get(name) or Field() for name in names]
-        length, key_of = self._space.length, self._key_of
-        partial: dict[tuple[Label | None, int], list[int]] = {}
-        for row in common(task.open, *(field.ready for field in fields)):
-            label, place = self._members[row]
-            rows = partial.setdefault((label, place // size), [])
-            rows.append(row)
-            if len(rows) == size:
-                total = sum([length(field.cells[member]) for field in fields for member in rows])
-                yield Group(tuple(rows), total, label, tuple(map(key_of.get, rows)))
+    def ready_rows(self, take: Take) -> Iterator[int]:
+        if not all(name in self.fields for name in take.fields):
+            return iter(())
+        return common(self.task(take.task).open, *(self.fields[name].ready for name in take.fields))
 
-    def count_ready(self, task: Task, names: Sequence[str]) -> int:
-        return sum(1 for _ in common(task.open, *((self.fields.get(name) or Field()).ready for name in names)))
+    def ready_groups(self, take: Take) -> Iterator[Group]:
+        """A group is `take.group` successive rows with one label. It is ready when all of them are."""
+        partial: dict[tuple[Label | None, int], list[int]] = {}
+        for row in self.ready_rows(take):
+            label, place = self._members[row]
+            rows = partial.setdefault((label, place // take.group), [])
+            rows.append(row)
+            if len(rows) == take.group:
+                cells = [self.fields[name].cells[member] for name in take.fields for member in rows]
+                yield Group(tuple(rows), sum(map(self._space.length, cells)), label, tuple(map(self._key_of.get, rows)))
 
     def locate(self, rows: list[int], names: Sequence[str] | None, hold: int | None = None) -> Located:
         if names is None:

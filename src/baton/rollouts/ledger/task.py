@@ -1,13 +1,10 @@
 """One task's progress through a partition."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 
-from baton.request.errors import InvalidRequest
 from baton.rollouts.ledger.rowset import RowSet
 from baton.rollouts.messages import Take, TaskStatus
-from baton.rollouts.samplers import Group, Sampler
 
 
 class Task:
@@ -20,12 +17,12 @@ class Task:
         self._hands: dict[int, deque[list[int]]] = {}  # by rank
         self._terms: tuple[object, ...] = ()  # under which the hands were dealt
 
-    def lease(self, take: Take, sampler: Sampler, ready: Callable[[], Iterator[Group]]) -> list[int] | None:
+    def lease(self, take: Take, deal: Callable[[], list[list[int]] | None]) -> list[int] | None:
         if _terms(take) != self._terms:  # say the trainer came back with fewer ranks: no hand may be stranded
             self.open.add(self.dealt)
             self.dealt, self._hands, self._terms = RowSet(), {}, _terms(take)
         if not self._hands.get(take.rank):
-            hands = _deal(take, sampler, ready)
+            hands = deal()
             if hands is None:
                 return None
             for rank, hand in enumerate(hands):
@@ -74,31 +71,3 @@ def _move(rows: list[int], source: RowSet, target: RowSet) -> None:
     moved = RowSet(rows)
     source.discard(moved)
     target.add(moved)
-
-
-def _deal(take: Take, sampler: Sampler, ready: Callable[[], Iterator[Group]]) -> list[list[int]] | None:
-    """Run a sampler, which may be a user's, and check its answer."""
-    count = take.size // take.group
-    if take.min_size is not None:
-        count = sum(1 for _ in islice(ready(), count * take.ranks)) // take.ranks
-        if count * take.group < take.min_size:
-            return None
-    offered: set[Group] = set()
-
-    def offer() -> Iterator[Group]:
-        for group in ready():
-            offered.add(group)
-            yield group
-
-    try:
-        hands = sampler(offer(), count, take.ranks)
-        if hands is None:
-            return None
-        chosen = [group for hand in hands for group in hand]
-        sound = len(hands) == take.ranks and all(hands) and len(offered.intersection(chosen)) == len(chosen)
-    except Exception as error:
-        raise InvalidRequest(f"the sampler {take.sampler!r} failed: {error!r}", "sampler") from error
-    if not sound:
-        rule = f"must return {take.ranks} non-empty lists of the groups that it was offered, each group once"
-        raise InvalidRequest(f"the sampler {take.sampler!r} {rule}", "sampler")
-    return [[row for group in hand for row in group.rows] for hand in hands]

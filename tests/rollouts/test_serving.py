@@ -1,0 +1,172 @@
+"""The queue joined to real engines: filling it, and sending weights back."""
+
+import json
+import re
+import runpy
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from baton.request.errors import BatonError, InvalidRequest, SetupError, Unauthorized
+from baton.rollouts import Engines, connect, fill
+from tests.rollouts.support import address, queue_server
+from tests.support.models import tiny_llama, tiny_llama_arrays, write_tiny_llama
+from tests.support.servers import BATON, run_baton, running, wait_for
+
+KEY = "cluster"
+PROBES = [f"probe {number}" for number in range(4)]
+
+
+@pytest.fixture(scope="module")
+def server():
+    flags = "--engines", 2, "--threads", 1, "--kv-tokens", 4096, "--strategy", "round-robin"
+    with running("serve", tiny_llama(), *flags, env={"BATON_CLUSTER_KEY": KEY}) as server:
+        yield server
+
+
+def sample(queue, server):
+    """The versions and logprobs of requests that reach both engines."""
+    queue.clear("probe")
+    fill(queue, "probe", PROBES, engines=server.url, max_tokens=4, concurrency=1, ignore_eos=True)
+    batch = queue.get("probe")
+    return set(batch["weight_version"].tolist()), np.stack(batch["logprobs"]).tolist()
+
+
+def test_each_row_is_what_its_seed_gives_over_http(queue, server, tmp_path):
+    messages = [{"role": "user", "content": "héllo\u2028there"}]
+    lines = [{"prompt": "one", "answer": 1}, {"messages": messages}, {"prompt": [5, 6]}, "one"]
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes("\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines).encode("utf-8-sig"))
+    assert fill(queue, "p", path, engines=server.url, n=3, seed=7, max_tokens=5) == (4, 0, 4)
+    groups = {}
+    for _ in lines:
+        with queue.take("p", "t", queue.get("p").fields, 3, group=3, timeout=0) as batch:
+            (group,) = set(batch["group"].tolist())
+            groups[group] = batch
+    assert groups[0]["extra"] == [{"answer": 1}] * 3 and groups[2]["prompt_ids"][0].tolist() == [5, 6]
+    assert len({seed for batch in groups.values() for seed in batch["seed"].tolist()}) == 12
+    for batch in groups.values():
+        body = {"prompt": batch["prompt_ids"][2].tolist(), "seed": int(batch["seed"][2]), "max_tokens": 5}
+        (choice,) = server.call("/v1/completions", {**body, "logprobs": 0, "temperature": 1})[1]["choices"]
+        assert (choice["text"], choice["finish_reason"]) == (batch["text"][2], batch["finish_reason"][2])
+        assert np.float32(choice["logprobs"]["token_logprobs"]).tolist() == batch["logprobs"][2].tolist()
+        assert len(batch["response_ids"][2]) == len(batch["logprobs"][2])
+
+
+def test_a_killed_fill_goes_on_without_duplicates_even_of_cleared_rows(server, tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("".join(f'"prompt {number % 15}"\n' for number in range(20)))
+    with queue_server("--capacity", 10_000) as small, connect(address(small)) as queue:
+        arguments = ["rollouts", "fill", path, "--partition", "p", "--to", queue.address, "--engine", server.url]
+        arguments += ["-n", 2, "--max-tokens", 4]
+        groups = []
+
+        def consume(count):
+            for _ in range(count):
+                with queue.take("p", "t", ["group"], 2, group=2, timeout=120) as batch:
+                    groups.append(int(batch["group"][0]))
+                    queue.clear("p", batch.rows)
+
+        with subprocess.Popen([*BATON, *map(str, arguments)]) as first:
+            try:
+                consume(3)  # the capacity holds the rest back
+            finally:
+                first.send_signal(signal.SIGKILL)
+        wait_for(lambda: len(queue.tokens("p")) == 3 + queue.status()["partitions"]["p"]["rows"] // 2 < 20)
+        with ThreadPoolExecutor() as pool:
+            second = pool.submit(run_baton, *arguments)
+            consume(17)
+            result = second.result()
+        assert sorted(groups) == list(range(20)) and queue.status()["partitions"]["p"]["rows"] == 0
+        assert result.returncode == 0 and "of 20 prompts" in result.stderr and "; 0 were there" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "unfinished', "truncated"),
+        (b'{"question": "x"}', r"the keys \['question'\]"),
+        (b'{"prompt": 3}', "but found 3"),
+        (b'{"prompt": ""}', "empty"),
+        (b'{"messages": "hi"}', "with a role in each"),
+        (b'"caf\xe9"', "save the file as UTF-8"),
+        (b'{"prompt": [99999]}', "unknown token id"),
+        (b'{"messages": [{"role": "robot", "content": "x"}]}', "role"),
+    ],
+)
+def test_a_bad_line_is_named(queue, server, tmp_path, line, message):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes(b'\xef\xbb\xbf"fine"\r\n\r\n' + line)
+    with pytest.raises(InvalidRequest, match=f"prompts.jsonl, line 3: .*{message}"):
+        fill(queue, "p", path, engines=server.url, max_tokens=1)
+
+
+def test_weights_from_a_folder_or_tensors_survive_failed_updates_and_restarts(queue, server, tmp_path):
+    engines, (_, original) = Engines(server.url, KEY), sample(queue, server)
+    assert engines.update_weights(tiny_llama(1)) == 1
+    versions, from_folder = sample(queue, server)
+    assert versions == {1} and all(new != old for new, old in zip(from_folder, original, strict=True))
+    assert engines.update_weights(tiny_llama_arrays(0)) == 2
+    assert sample(queue, server) == ({2}, original)
+    assert engines.update_weights(tiny_llama_arrays(1), version=10) == 10
+    assert sample(queue, server) == ({10}, from_folder)
+
+    good, name = tiny_llama_arrays(2), "model.norm.weight"
+    for bad, message in [
+        ({key: value for key, value in good.items() if key != name}, name),
+        (good | {name: good[name][:-1]}, name),
+        (good | {name: np.full_like(good[name], np.nan)}, "NaN"),
+        (good | {name: "text"}, name),
+        (write_tiny_llama(tmp_path / "wider", intermediate_size=32), "another model"),
+        (tmp_path / "absent", "absent"),
+    ]:
+        with pytest.raises(BatonError, match=message):
+            engines.update_weights(bad)
+    assert sample(queue, server) == ({10}, from_folder)
+
+    for engine in ("engine-0", "engine-1"):
+        server.workers()[engine].kill()
+    server.wait_until(lambda: all(f"{engine} is back (" in server.log for engine in ("engine-0", "engine-1")))
+    server.wait_until(lambda: all(engine["state"] == "up" for engine in server.call("/fleet")[1]["engines"]))
+    assert sample(queue, server) == ({10}, from_folder)
+
+
+def test_running_requests_finish_first_and_paused_ones_wait_for_new_weights(queue, server):
+    engines = Engines(server.url, KEY)
+    old = engines.update_weights(tiny_llama_arrays(0))
+    long = {"engines": server.url, "max_tokens": 1500, "ignore_eos": True}
+    with ThreadPoolExecutor() as pool:
+        running_fill = pool.submit(fill, queue, "before", ["long"], **long)
+        wait_for(lambda: server.metric("baton_requests_running") or running_fill.done())
+        engines.pause()
+        assert server.metric("baton_requests_running") == 0
+        waiting_fill = pool.submit(fill, queue, "after", ["short"], engines=server.url, max_tokens=2)
+        wait_for(lambda: server.metric("baton_requests_waiting"))
+        new = engines.update_weights(tiny_llama_arrays(1))
+        assert not waiting_fill.done()
+        engines.resume()
+    assert len(queue.get("before")["response_ids"][0]) == 1500
+    assert [queue.get(name)["weight_version"].tolist() for name in ("before", "after")] == [[old], [new]]
+
+
+def test_control_needs_the_key(server, monkeypatch):
+    monkeypatch.delenv("BATON_CLUSTER_KEY", raising=False)
+    with pytest.raises(SetupError, match="BATON_CLUSTER_KEY"):
+        Engines(server.url)
+    with pytest.raises(Unauthorized):
+        Engines(server.url, "wrong").update_weights(tiny_llama_arrays(0))
+
+
+def test_the_grpo_example_agrees_with_the_engines_after_each_update(queue, server, monkeypatch, capsys):
+    grpo = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "grpo.py"))["main"]
+    monkeypatch.setitem(grpo.__globals__, "NUMBER", re.compile(".*e"))  # which random weights sometimes earn
+    monkeypatch.setitem(grpo.__globals__, "Engines", lambda url: Engines(url, KEY))
+    flags = ["--model", tiny_llama(3), "--server", server.url, "--queue", queue.address, "--steps", "2"]
+    monkeypatch.setattr("sys.argv", ["grpo.py", *flags])
+    grpo()
+    steps = re.findall(r"reward (\S+)  logprob gap (\S+)", capsys.readouterr().out)
+    assert len(steps) == 2 and all(0 < float(reward) < 1 and float(gap) < 0.05 for reward, gap in steps)
