@@ -18,6 +18,7 @@ from baton.router.prefixes import PrefixIndex, block_hashes
 from baton.router.settings import RouterSettings
 from baton.router.waits import Tripwire
 
+RELEASE_SECONDS = 60.0  # by then a lease has expired
 TOTALS = (
     "steps",
     "preemptions",
@@ -125,7 +126,9 @@ class Engine(Member):
 
     async def release(self, lease: Lease) -> None:
         """Give a reservation back early. The router does so anyway when the strategy ends."""
-        await self.end_lease(lease.name)
+        with contextlib.suppress(BatonError):
+            async with self.watched():
+                await self.link.release(lease.name)
 
     # What follows is the router's, and no part of the interface for strategies.
 
@@ -153,9 +156,14 @@ class Engine(Member):
             TRANSFER_TIME.observe(time.monotonic() - start)
 
     async def end_lease(self, name: str) -> None:
-        with contextlib.suppress(BatonError):  # a lease also expires
-            async with self.watched():
-                await self.link.release(name)
+        """Keeps trying through an outage, because an engine that was frozen or cut off comes back with its leases."""
+        with contextlib.suppress(TimeoutError, BatonError):
+            async with asyncio.timeout(RELEASE_SECONDS):
+                while True:
+                    with contextlib.suppress(EngineLost):
+                        async with self.watched():
+                            return await self.link.release(name)
+                    await asyncio.sleep(self._settings.health_interval)
 
     @contextlib.asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:

@@ -40,7 +40,7 @@ class LocalLink(Link):
         return (await self._call(commands.GetStatus(next(self._ids)), commands.Measured)).status
 
     async def generate(self, request: Request, lease: str | None) -> AsyncGenerator[Event, None]:
-        connection, mailbox = self._post(request.id, commands.Generate([request], [lease] if lease else []))
+        connection, mailbox = self._post(request.id, commands.Generate(request, lease))
         ended = False
         try:
             while not ended:

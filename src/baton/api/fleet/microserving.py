@@ -86,7 +86,7 @@ class _Routes:
         try:
             async with engine.watched():
                 lease = await engine.link.prep_recv(body.user, tokens[: position(body.end, len(tokens), "end")])
-        except asyncio.CancelledError:  # the caller has left, and will never learn of the lease
+        except (asyncio.CancelledError, EngineLost):  # the caller will never learn of the lease, if there is one
             self._router.fleet.spawn(engine.end_lease(body.user))
             raise
         return Reservation(lease_to_text(lease), lease.begin)
@@ -117,7 +117,10 @@ class _Routes:
         return reply
 
     async def release(self, call: Call) -> dict[str, str]:
-        await asyncio.gather(*(engine.end_lease(call.body.user) for engine in self._router.fleet.engines))
+        fleet = self._router.fleet
+        ending = {engine: fleet.spawn(engine.end_lease(call.body.user)) for engine in fleet.engines}
+        if answering := [task for engine, task in ending.items() if engine.status]:
+            await asyncio.wait(answering, timeout=self._router.settings.health_timeout)
         return {}
 
     async def _prompt(self, body: CompletionBody) -> tuple[str, list[int]]:
