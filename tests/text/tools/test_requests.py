@@ -8,6 +8,7 @@ import pytest
 
 from baton.request.errors import InvalidRequest
 from baton.text.tools import ToolUse, prepare_chat
+from baton.text.tools.prompt import AFTER_RESULTS
 from tests.text.tools.families import FAMILIES, OSLO, TOOLS
 
 USE = ToolUse.from_request(TOOLS)
@@ -108,10 +109,21 @@ def test_a_template_without_tools_gets_a_plain_chat():
     assert '{"name": "weather", "description": "Today\'s", "parameters": {' in messages[0]["content"]
     assert messages[0]["content"].endswith("\n\nWeather?")
     assert messages[1] == {"role": "assistant", "content": FAMILIES["generic"].two_calls}
-    assert (
-        messages[2]["content"]
-        == "<tool_response>\nNoon\n</tool_response>\n<tool_response>\nRain\n</tool_response>\nSo?"
-    )
+    results = "Result of now: Noon\nResult of weather: Rain\n"
+    assert messages[2]["content"] == results + "So?"
+    assert prepared("generic", HISTORY[:-1])[0][2:] == [{"role": "user", "content": results + AFTER_RESULTS}]
+
+
+@pytest.mark.parametrize(
+    ("template", "roles"),
+    [
+        ("{% if role != 'system' %}", ["system", "user"]),
+        ("{% if role == 'system' %}{{ raise_exception('System role not supported') }}", ["user"]),
+    ],
+)
+def test_the_generic_prompt_is_a_system_message_where_the_template_takes_one(template, roles):
+    messages, _ = prepare_chat(template, HISTORY[:1], USE)
+    assert [message["role"] for message in messages] == roles and messages[0]["content"].startswith("You can call")
 
 
 def test_the_generic_prompt_follows_a_system_message_and_is_absent_without_calls():

@@ -20,8 +20,9 @@ You can call these functions:
 To call one, reply in this form:
 <tool_call>
 {{"name": "function name", "arguments": {{"argument name": "value"}}}}
-</tool_call>
-Its result comes back between <tool_response> and </tool_response>."""
+</tool_call>"""
+# Without this line a small model repeats its call, and if results come in tags it repeats those.
+AFTER_RESULTS = "If that is enough, answer my question in plain words."
 
 
 def prepare_chat(
@@ -35,7 +36,7 @@ def prepare_chat(
     native = native_format(template)
     if native is None:
         prepared = _as_plain_chat(prepared)
-        return (_with_generic_prompt(prepared, use) if use and use.mode != "none" else prepared), None
+        return (_with_generic_prompt(template, prepared, use) if use and use.mode != "none" else prepared), None
     if native is LLAMA3:
         prepared = _one_call_a_turn(prepared)
     elif native in (MISTRAL, MISTRAL_ARGS):
@@ -76,35 +77,38 @@ def _parsed(call: Any, param: str) -> dict[str, Any]:
 def _as_plain_chat(messages: list[Message]) -> list[Message]:
     """Calls become assistant text and results become user text, with the two roles still taking turns."""
     plain: list[Message] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    names: dict[str, str] = {}  # by call id
+    results: list[str] = []
+    for position, message in enumerate(messages, start=1):
+        following = messages[position]["role"] if position < len(messages) else None
+        if message["role"] == "tool":
+            name = names.get(str(message.get("tool_call_id")), "the call")
+            results.append(f"Result of {name}: {message['content']}")
+            if following in ("tool", "user"):
+                continue
+            message = {"role": "user", "content": AFTER_RESULTS}
+        if results:
+            message, results = {**message, "content": "\n".join([*results, message["content"]])}, []
         elif "tool_calls" in message:
-            functions = [call["function"] for call in message["tool_calls"]]
-            calls = GENERIC.spell([(function["name"], _json(function["arguments"])) for function in functions])
-            message = {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip("\n")}
-        if after_result and message["role"] == "user":
-            plain[-1]["content"] += "\n" + message["content"]
-        else:
-            plain.append(message)
-        after_result = is_result
+            names |= {str(call.get("id")): call["function"]["name"] for call in message["tool_calls"]}
+            calls = [(call["function"]["name"], _json(call["function"]["arguments"])) for call in message["tool_calls"]]
+            message = {"role": message["role"], "content": f"{message['content']}\n{GENERIC.spell(calls)}".lstrip("\n")}
+        plain.append(message)
     return plain
 
 
-def _with_generic_prompt(messages: list[Message], use: ToolUse) -> list[Message]:
-    """Adds no message, because some templates refuse a system message and others lose their default one."""
+def _with_generic_prompt(template: str, messages: list[Message], use: ToolUse) -> list[Message]:
     described = [
         {key: value for key in ("name", "description", "parameters") if (value := tool["function"].get(key))}
         for tool in use.tools
     ]
     prompt = GENERIC_PROMPT.format(functions="\n".join(map(_json, described)))
-    if not messages:
-        return [{"role": "user", "content": prompt}]
     first, *rest = messages
-    parts = (first["content"], prompt) if first["role"] == "system" else (prompt, first["content"])
-    return [{**first, "content": "\n\n".join(parts)}, *rest]
+    if first["role"] == "system":
+        return [{**first, "content": f"{first['content']}\n\n{prompt}"}, *rest]
+    if "system" in template and not re.search(r"(?i)system [a-z ]*not supported", template):
+        return [{"role": "system", "content": prompt}, *messages]
+    return [{**first, "content": f"{prompt}\n\n{first['content']}"}, *rest]
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
