@@ -1,13 +1,16 @@
 """KV between real engines, over real sockets."""
 
+import contextlib
+import random
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from baton.engine.handoff import sender as sending
 from baton.engine.handoff.chunk import Chunk, hash_tokens
-from baton.request.commands import Cancel, Done, Drain, PrepRecv, Release, RemoteSend
-from baton.request.errors import Conflict, InvalidRequest, NotFound, Overloaded, SetupError, Unavailable
+from baton.request.commands import Cancel, Done, Drain, Pause, PrepRecv, Release, RemoteSend, Resume
+from baton.request.errors import Conflict, Draining, InvalidRequest, NotFound, Overloaded, SetupError, Unavailable
 from baton.request.events import Failed
 from baton.wire import create_transport
 from tests.engine.harness import prompt_of, request_of
@@ -86,12 +89,12 @@ def test_sending_overlaps_the_prefill_and_a_broken_send_costs_only_time(start):
 
 def test_a_narrow_window_and_preempted_senders_deliver_all(start, monkeypatch):
     monkeypatch.setattr(sending, "CHUNK_BYTES", 5000)
-    monkeypatch.setattr(sending, "WINDOW_BYTES", 70_000)
+    monkeypatch.setattr(sending, "WINDOW_CHUNKS", 3)
     prefill, decode = start(step_tokens=200), start()
     request = request_of(prompt_of(401, 1))
     send = prefill.begin(RemoteSend, request.prompt[:-1], 0, reserve(decode, request.prompt[:-1]))
     prefill.until(lambda: prefill.engine.sender.sent_tokens)
-    assert prefill.engine.sender.sent_tokens < 200, "the window holds about 140 tokens"
+    assert prefill.engine.sender.sent_tokens == 3 * 9
     prefill.engine.scheduler.preempt_youngest()
     prefill.engine.scheduler.pool.forget_cached()
     prefill.reply(send)
@@ -173,15 +176,63 @@ def test_a_lease_expires(start):
 
 def test_a_send_that_waits_its_turn_renews_its_lease(start, monkeypatch):
     monkeypatch.setattr(sending, "RENEW_SECONDS", 0.0)
-    prefill, decode = start(kv_tokens=112), start()
-    reserve(prefill, prompt_of(50, 1), "in the way")
+    prefill, decode = start(), start()
+    prefill.submit(REQUEST)
+    prefill.turn()
+    prefill.ask(Pause, False)
     send = prefill.begin(RemoteSend, TOKENS, 0, reserve(decode))
     held = decode.engine.receiver.reservations["lease"]
     for _ in range(3):
         expires = held.expires
         prefill.until(lambda expires=expires: held.expires > expires)
-    prefill.ask(Release, "in the way")
+    prefill.ask(Resume)
     prefill.reply(send)
+
+
+def test_engines_whose_leases_block_each_others_sends_come_free(start, monkeypatch):
+    monkeypatch.setattr(sending, "RENEW_SECONDS", 0.0)
+    one, two = (start(kv_tokens=112, lease_seconds=0.2) for _ in range(2))
+    other = prompt_of(100, 1)
+    leases = reserve(two), reserve(one, other)
+    sends = one.begin(RemoteSend, TOKENS, 0, leases[0]), two.begin(RemoteSend, other, 0, leases[1])
+    one.until(lambda: one.replies[sends[0]] and two.replies[sends[1]])
+    one.until(lambda: not one.status.pages_in_use and not two.status.pages_in_use)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_transfers_cancellations_and_drains_change_no_answer(start, seed):
+    rng, reference = random.Random(seed), start()
+    engines = [start(kv_tokens=size, step_tokens=24, lease_seconds=0.2) for size in (160, 320)]
+    generated = []
+    for number in range(40):
+        source, target = rng.sample(engines, 2)
+        request = request_of(prompt_of(rng.randint(2, 90), rng.randrange(3)), rng.randint(1, 30), choice=number % 2)
+        tokens, name = request.prompt[: rng.randint(0, len(request.prompt))], f"lease-{number}"
+        with contextlib.suppress(Overloaded):
+            send = source.begin(RemoteSend, tokens, 0, reserve(target, tokens, name))
+            if rng.random() < 0.5:
+                with contextlib.suppress(NotFound):  # the lease expired
+                    source.reply(send)
+            for _ in range(rng.randrange(6)):
+                rng.choice(engines).turn()
+            if rng.random() < 0.3:
+                source.tell(Cancel(send))
+        if rng.random() < 0.15:
+            target.ask(Release, name)
+        generated.append((request, *target.submit(request, lease=name)))
+        if rng.random() < 0.1:
+            source.ask(Drain)
+            source.ask(Resume)
+        for engine in engines:
+            engine.turn()
+            engine.engine.audit()
+    reference.until(lambda: not any(engine.engine.jobs for engine in engines))
+    for request, answer in generated:
+        whole = reference.run(request)
+        assert answer == whole or isinstance(answer.error, Draining)
+        assert answer.logprobs == whole.logprobs[: len(answer.token_ids)]
+    assert [(engine.status.pages_in_use, engine.status.leases) for engine in engines] == [(0, 0)] * 2
+    assert sum(engine.status.kv_received_tokens for engine in engines) > 0
 
 
 def test_rows_of_an_unfinished_or_malformed_send_are_not_kept(start):

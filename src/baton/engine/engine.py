@@ -1,5 +1,6 @@
 """An engine's parts, put together, and its step."""
 
+import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,8 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.updates import WeightStore
 from baton.request.commands import EngineState, EngineStatus
 from baton.request.errors import BatonError, Conflict, SetupError
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -78,6 +81,7 @@ class Engine:
             self.scheduler.preempt_youngest()
         self.receiver.release_all()
         self._pool.forget_cached()
+        log.info("serving weight version %d, fingerprint %s", version, named)
 
     def status(self, state: EngineState) -> EngineStatus:
         scheduler, pool = self.scheduler, self._pool

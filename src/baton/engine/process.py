@@ -22,9 +22,10 @@ def run_engine(config: EngineConfig, context: Context) -> None:
     config = replace(config, advertise_host=config.advertise_host or context.host)
     transport = create_transport(config.transport, key=config.cluster_key, encrypt=not config.trusted_network)
     with ExitStack() as stack:
-        folder = config.folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
+        folder = Path(config.folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # under Ray, this may be another host
         # It listens only once it can serve, so a front end that connects after a restart need not wait on a command.
-        engine = stack.enter_context(closing(Engine(config, Path(folder), lambda: listener.wake())))
+        engine = stack.enter_context(closing(Engine(config, folder, lambda: listener.wake())))
         listener: Listener[Command] = stack.enter_context(transport.listen(context.address, Command))
         context.on_stop(listener.wake)
         context.ready(engine.info)

@@ -14,7 +14,7 @@ from baton.request.events import Failed
 from baton.wire import Connection, Peer, PeerLost, Transport
 
 CHUNK_BYTES = 1 << 20  # ZeroMQ is fastest near this size
-WINDOW_BYTES = 16 << 20  # unread by one receiver; it also bounds how long either step loop spends copying
+WINDOW_CHUNKS = 16  # unanswered by one receiver; it also bounds how long either step loop spends copying
 CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = 10.0
 RENEW_SECONDS = 2.0  # a send that waits its turn keeps its lease alive
@@ -40,6 +40,7 @@ class _Channel:
     connection: Connection[Done | Failed]
     used_at: float
     sends: dict[str, Send] = field(default_factory=dict)
+    unanswered: int = 0
 
 
 class Sender:
@@ -90,8 +91,9 @@ class Sender:
             self._close(address)
 
     def _channel(self, lease: Lease) -> _Channel:
-        """An engine of the same command is reached through the command's folder, and any other over TCP."""
-        near = [path for path in lease.addresses if path.startswith("ipc://") and Path(path[6:]).parent == self._folder]
+        """An engine of this command and host is reached through the command's folder, and any other over TCP."""
+        paths = [Path(address.removeprefix("ipc://")) for address in lease.addresses]
+        near = [f"ipc://{path}" for path in paths if path.parent == self._folder and path.exists()]
         far = [address for address in lease.addresses if address.startswith("tcp://")]
         if not near and not far:
             raise Unavailable("the receiver takes no KV from other servers; give both the same BATON_CLUSTER_KEY")
@@ -111,6 +113,7 @@ class Sender:
 
     def _serve(self, channel: _Channel, now: float) -> None:
         for answer in channel.connection.receive(0):
+            channel.unanswered -= 1
             if (send := channel.sends.get(answer.id)) is None or not send.live:
                 continue
             send.unanswered, send.heard_at = send.unanswered - 1, now
@@ -122,26 +125,28 @@ class Sender:
                     self._jobs.scheduler.add(send)
         for send in list(channel.sends.values()):
             if send.live:
-                self._advance(channel.connection, send, now)
+                self._advance(channel, send, now)
             if not send.live:
                 del channel.sends[send.label]
 
-    def _advance(self, connection: Connection[Done | Failed], send: Send, now: float) -> None:
+    def _advance(self, channel: _Channel, send: Send, now: float) -> None:
         if send.unanswered and now - send.heard_at > SILENCE_SECONDS:
-            raise PeerLost(f"{connection.address} has not answered for {SILENCE_SECONDS:g} s")
-        while send.sent < send.computed and connection.backlog < WINDOW_BYTES:
-            self._post(connection, send, min(send.computed, send.sent + self._chunk_tokens), now)
+            raise PeerLost(f"{channel.connection.address} has not answered for {SILENCE_SECONDS:g} s")
+        while send.sent < send.computed and channel.unanswered < WINDOW_CHUNKS:
+            self._post(channel, send, min(send.computed, send.sent + self._chunk_tokens), now)
         if send.unanswered:
             return
         if send.welcomed and send.sent == send.target:
             self._jobs.end(send, Done(send.id))
-        elif not send.welcomed or now - send.posted_at > RENEW_SECONDS:
-            self._post(connection, send, send.sent, now)
+        elif not send.welcomed or (now - send.posted_at > RENEW_SECONDS and self._jobs.scheduler.running):
+            # With nothing running, leases hold the pages. Two engines must not renew each other's for ever.
+            self._post(channel, send, send.sent, now)
 
-    def _post(self, connection: Connection[Done | Failed], send: Send, end: int, now: float) -> None:
+    def _post(self, channel: _Channel, send: Send, end: int, now: float) -> None:
         lease, rows = send.lease, self._runner.read(send.table, send.sent, end)
         proof = lease.name, lease.secret, lease.fingerprint, send.token_hash
-        connection.post([Chunk(send.label, *proof, send.sent, send.target, rows)])
+        channel.connection.post([Chunk(send.label, *proof, send.sent, send.target, rows)])
+        channel.unanswered += 1
         if not send.unanswered:
             send.heard_at = now
         self.sent_tokens += end - send.sent
