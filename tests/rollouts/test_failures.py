@@ -1,6 +1,7 @@
 """Processes die, freeze and are cut off."""
 
 import contextlib
+import itertools
 import random
 import signal
 import socket
@@ -24,10 +25,24 @@ from tests.support.servers import wait_for
 HOLDER = """
 import sys
 from baton.rollouts import connect
-with connect(sys.argv[1]).take("p", "t", ["x"], 1) as batch:
+with connect(sys.argv[1]).take("frozen", "t", ["x"], 1) as batch:
     print(*batch.rows, flush=True)
     input()
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen(shared_queue):
+    """Freeze a holder first, so that its lease runs out while other tests run."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with ThreadPoolExecutor() as pool, connect(address(shared_queue)) as queue:
+        queue.put("frozen", {"x": [0, 1]})
+        slow = queue.take("frozen", "t", ["x"], 1)
+        with subprocess.Popen([sys.executable, "-c", HOLDER, queue.address], **pipes) as holder:
+            row = int(holder.stdout.readline())
+            holder.send_signal(signal.SIGSTOP)
+            yield slow, holder, row, pool.submit(queue.take, "frozen", "t", ["x"], 2, min_size=1, timeout=30)
+            holder.kill()
 
 
 def test_with_workers_killed_at_random_each_task_acknowledges_each_row_once(tmp_path):
@@ -86,21 +101,6 @@ def test_with_workers_killed_at_random_each_task_acknowledges_each_row_once(tmp_
     assert any(len({pid for pid, _ in events}) > 1 for events in history.values()), "no kill hit a lease"
 
 
-def test_a_frozen_holder_loses_its_lease_and_a_merely_slow_one_does_not(queue):
-    slow_row, frozen_row = queue.put("p", {"x": [0, 1]})
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with queue.take("p", "t", ["x"], 1), subprocess.Popen([sys.executable, "-c", HOLDER, queue.address], **pipes) as it:
-        try:
-            assert int(it.stdout.readline()) == frozen_row
-            it.send_signal(signal.SIGSTOP)
-            with queue.take("p", "t", ["x"], 2, min_size=1, timeout=30) as batch:
-                assert batch.rows == [frozen_row] != [slow_row]
-        finally:
-            it.send_signal(signal.SIGCONT)
-        assert f"LeaseLost: row {frozen_row} of partition 'p'" in it.communicate("\n")[1]
-    assert queue.status()["partitions"]["p"]["tasks"]["t"]["consumed"] == 2
-
-
 def test_a_lost_unit_and_then_a_lost_ledger_name_the_rows(tmp_path):
     data = np.arange(4 << 18).reshape(4, -1)
     with queue_server("--units", 2) as server, connect(address(server)) as queue, ThreadPoolExecutor() as pool:
@@ -130,6 +130,14 @@ def test_a_lost_unit_and_then_a_lost_ledger_name_the_rows(tmp_path):
         assert server.process.wait(60) == 1 and "every row is lost" in server.log
         with queue_server(port=server.port), pytest.raises(RowsLost, match=r"row 2 of .* was restarted"):
             queue.get("p", [2])
+
+
+def test_a_frozen_holder_loses_its_lease_and_a_merely_slow_one_does_not(frozen):
+    slow, holder, row, redelivery = frozen
+    assert redelivery.result().rows == [row]
+    slow.ack()
+    holder.send_signal(signal.SIGCONT)
+    assert f"LeaseLost: row {row} of partition 'frozen'" in holder.communicate("\n")[1]
 
 
 class Cutter:
@@ -163,9 +171,13 @@ class Cutter:
             target.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.mark.parametrize("word", [b"Reserved", b"Commit", b"Stored"])
-def test_a_put_that_is_cut_off_at_any_step_is_stored_once(queue, shared_queue, word):
+@pytest.mark.parametrize(
+    ("word", "granted"), [(b"Reserved", False), *itertools.product([b"Commit", b"Stored"], [False, True])]
+)
+def test_a_put_that_is_cut_off_at_any_step_is_stored_once(queue, shared_queue, word, granted):
     with contextlib.closing(Cutter(shared_queue.port)) as cutter, connect(cutter.address) as client:
+        if granted:  # after its first put, a client has a reservation in hand
+            client.put("other", {"x": np.zeros((1, 0))})
         cutter.word = word
         rows = client.put("p", {"x": np.arange(3)})
         assert cutter.word is None and queue.get("p").rows == rows

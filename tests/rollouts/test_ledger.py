@@ -177,6 +177,21 @@ def test_racing_attempts_with_one_token_store_once():
     assert bench.drop() == 3
 
 
+def test_a_grant_ends_with_its_owner_or_its_unit():
+    bench, put = Bench(), Reserve("p", [Column("x", Layout("list"), [3], [3])])
+    assert Bench(capacity=100).ledger.grant(b"me") is None
+    dead, stale = bench.ledger.grant(b"dead"), bench.ledger.grant(b"me")
+    assert bench.ledger.grant(b"me") is None
+    bench.ledger.release_all(b"dead")
+    assert dead.first_block in bench.ledger.take_drops()[dead.unit].abandoned
+    bench.ledger.lose_unit(stale.unit)
+    bench.ledger.add_unit(stale.unit)  # a new one at the same address
+    for grant in (dead, stale):
+        with pytest.raises(NotStored):
+            bench.ledger.commit(grant.hold, put)
+    assert bench.ledger.commit(bench.ledger.grant(b"me").hold, put).rows == [0]
+
+
 def test_a_pin_keeps_cleared_bytes_readable():
     bench = Bench()
     bench.put({"x": [b"abc"]})

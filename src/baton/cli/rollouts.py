@@ -65,7 +65,9 @@ def serve(
         address = supervisor.wait_ready()["ledger"]
         if host in ("0.0.0.0", "[::]"):
             address = f"tcp://{socket.gethostname() if ray else 'localhost'}:{address.rpartition(':')[2]}"
-        unit, target = UnitConfig(address, None if ray else host, key, encrypt), "baton.rollouts.unit_server:run_unit"
+        beside_ledger = not ray or address.startswith(("tcp://127.", "tcp://[::1]"))
+        unit = UnitConfig(address, host if beside_ledger else None, key, encrypt)
+        target = "baton.rollouts.unit_server:run_unit"
         names = [f"unit-{index}" for index in range(units)]
         supervisor.start([Worker(name, target, unit, on_ray=True, env=_UNIT_ENV) for name in names])
         supervisor.wait_ready()

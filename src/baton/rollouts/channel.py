@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from baton.rollouts.errors import RowsError
-from baton.rollouts.messages import Cancel, Failed, Message, Release, Reply, Reserve, Take
+from baton.rollouts.messages import Cancel, Failed, Grant, Message, Release, Reply, Reserve, Stored, Take
 from baton.wire import AsyncConnection, PeerLost, Transport
 
 R = TypeVar("R", bound=Message)
@@ -16,6 +16,7 @@ class Channel:
 
     def __init__(self) -> None:
         self.lost: PeerLost | None = None
+        self.grant: Grant | None = None
         self._numbers = count(1)
         self._calls: dict[int, asyncio.Future[Any]] = {}
 
@@ -64,6 +65,8 @@ class Channel:
 
     def _on_items(self, items: list[tuple[int, Reply]]) -> None:
         for number, reply in items:
+            if isinstance(reply, Stored) and reply.grant:
+                self.grant = reply.grant
             future = self._calls.pop(number, None)
             if future is None or future.cancelled():
                 self._disown(reply)
@@ -71,7 +74,7 @@ class Channel:
                 future.set_result(reply)
 
     def _on_lost(self, error: PeerLost) -> None:
-        self.lost = self.lost or error
+        self.lost, self.grant = self.lost or error, None
         calls, self._calls = self._calls, {}
         for future in calls.values():
             if not future.done():

@@ -93,7 +93,7 @@ class LedgerServer:
                     self._waiting[ticket] = request, time.monotonic() + patience
                 return reply
             case m.Commit():
-                return ledger.commit(request.hold)
+                return m.Stored(ledger.commit(request.hold, request.put).rows, ledger.grant(peer))
             case m.Acknowledge():
                 ledger.acknowledge(request.hold)
                 return m.Done()

@@ -53,6 +53,18 @@ class Placement(Struct, frozen=True, array_like=True):
     block: int
 
 
+class Grant(Struct, frozen=True, array_like=True):
+    """A reservation made ahead, which saves a small put a round trip. Column i is to become block `first_block` + i.
+
+    Only a queue without a capacity gives them.
+    """
+
+    hold: int
+    unit: str
+    first_block: int
+    blocks: int
+
+
 class PartitionState(Struct, frozen=True):
     """All of a partition but its cells. Snapshots store it."""
 
@@ -115,6 +127,7 @@ class Commit(Message, frozen=True):
     """Every block is written, so show them all at once: `Stored`."""
 
     hold: int
+    put: Reserve | None = None  # what was written, if the hold is a `Grant`
 
 
 class Take(Message, frozen=True):
@@ -242,6 +255,7 @@ class Reserved(Message, frozen=True):
 
 class Stored(Message, frozen=True):
     rows: list[int]
+    grant: Grant | None = None  # for this connection's next put
 
 
 class Located(Message, frozen=True):

@@ -21,6 +21,7 @@ from baton.wire import PeerLost, create_transport
 R = TypeVar("R", bound=m.Message)
 
 _ATTEMPTS = 3
+_SMALL_BYTES = 1 << 20  # a larger put is spread over the units
 _RECONNECT_SECONDS = 3
 
 
@@ -32,25 +33,32 @@ class Session:
         self._transport = create_transport(key=key, encrypt=encrypt)
         self._units = Units(self._transport, address)
         self._ledger: Channel | None = None
-        self._connecting = asyncio.Lock()
+        self._connecting: asyncio.Task[Channel] | None = None
         self._epoch: int | None = None
         self._closed = False
 
     async def connect(self, timeout: float = _RECONNECT_SECONDS) -> Channel:
         if self._closed:
             raise InvalidRequest("the queue is closed")
-        async with self._connecting:
-            if self._ledger is None or self._ledger.lost:
-                try:
-                    ledger = await Channel.open(self._transport, self.address, timeout)
-                    epoch = (await ledger.call(m.Greet(), m.Greeted)).epoch
-                except PeerLost as error:
-                    raise PeerLost(f"the queue's ledger is out of reach: {error.message}") from error
-                if self._epoch not in (None, epoch):
-                    ledger.close()
-                    raise Unavailable(f"the queue at {self.address} was restarted, without its rows; connect again")
-                self._ledger, self._epoch = ledger, epoch
+        if self._ledger and not self._ledger.lost:
             return self._ledger
+        if self._connecting is None or self._connecting.done():  # concurrent calls share one attempt
+            self._connecting = asyncio.create_task(self._open(timeout))
+        return await asyncio.shield(self._connecting)
+
+    async def _open(self, timeout: float) -> Channel:
+        try:
+            ledger = await Channel.open(self._transport, self.address, timeout)
+            epoch = (await ledger.call(m.Greet(), m.Greeted)).epoch
+        except PeerLost as error:
+            raise PeerLost(f"the queue's ledger is out of reach: {error.message}") from error
+        if self._epoch not in (None, epoch):
+            ledger.close()
+            raise Unavailable(f"the queue at {self.address} was restarted, without its rows; connect again")
+        if self._closed:
+            ledger.close()
+        self._ledger, self._epoch = ledger, epoch
+        return ledger
 
     async def close(self) -> None:
         """Leases that are still held go back to their tasks."""
@@ -81,13 +89,14 @@ class Session:
         request = _checked(m.Reserve(partition, described, _numbers(rows), _names(keys), groups, token, timeout))
         attempts = _ATTEMPTS
         while True:
-            reserved = await self._call(request, m.Message)
+            granted = self._use_grant(request)
+            reserved = granted or await self._call(request, m.Message)
             if isinstance(reserved, m.Stored):
                 return reserved.rows
             assert isinstance(reserved, m.Reserved)
             try:
                 await self._units.write((at, packed[at.column][1][at.begin : at.end]) for at in reserved.placements)
-                return (await self._call(m.Commit(reserved.hold), m.Stored)).rows
+                return (await self._call(m.Commit(reserved.hold, request if granted else None), m.Stored)).rows
             except BaseException as error:
                 self.abandon(reserved.hold)
                 if not isinstance(error, NotStored | UnitLost) or not (attempts := attempts - 1):
@@ -165,6 +174,16 @@ class Session:
                 await self._call(m.Commit(reserved.hold), m.Stored)
             finally:
                 self.abandon(reserved.hold)
+
+    def _use_grant(self, put: m.Reserve) -> m.Reserved | None:
+        if not self._ledger or not (grant := self._ledger.grant) or not 0 < len(put.columns) <= grant.blocks:
+            return None
+        sizes = [sum(column.sizes) for column in put.columns]
+        if not 0 < sum(sizes) <= _SMALL_BYTES:
+            return None
+        self._ledger.grant = None
+        places = [m.Placement(at, 0, size, grant.unit, grant.first_block + at) for at, size in enumerate(sizes)]
+        return m.Reserved(grant.hold, places)
 
     async def _call(self, request: m.Message, expected: type[R]) -> R:
         """Any request can be repeated: holds end with their connection, and the ledger remembers how they ended."""

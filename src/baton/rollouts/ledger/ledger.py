@@ -1,7 +1,6 @@
 """The ledger's operations. One that must wait returns None, and its caller tries again after a change."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from itertools import count
 
 from baton.request.errors import Conflict, InvalidRequest, NotFound, TooLarge
@@ -9,13 +8,14 @@ from baton.rollouts.errors import LeaseLost, NotStored
 from baton.rollouts.ledger.capacity import Capacity
 from baton.rollouts.ledger.checks import check_put, check_restore, check_take
 from baton.rollouts.ledger.dealing import deal
+from baton.rollouts.ledger.holds import Granted, Hold, Lease, Pin, Reservation
 from baton.rollouts.ledger.partition import Partition
 from baton.rollouts.ledger.rowset import RowSet
 from baton.rollouts.ledger.space import Space
-from baton.rollouts.ledger.task import Task
 from baton.rollouts.messages import (
     Clear,
     Drop,
+    Grant,
     Locate,
     Located,
     Pinned,
@@ -29,31 +29,10 @@ from baton.rollouts.messages import (
 from baton.rollouts.samplers import BUILT_IN, Sampler
 
 _COMMITS_KEPT = 1024
-
-
-@dataclass
-class _Reservation:
-    owner: bytes
-    request: Reserve | Restore
-    cells: list[list[int]]  # for each column
-
-
-@dataclass
-class _Lease:
-    owner: bytes
-    take: Take
-    task: Task
-    rows: list[int]
-
-
-@dataclass
-class _Pin:
-    owner: bytes
+_GRANTED_BLOCKS = 16
 
 
 class Ledger:
-    """Reservations, leases and pins are holds: each has an owner, and ends when its owner does."""
-
     def __init__(
         self, capacity: Capacity | None, samplers: dict[str, Sampler] | None = None, first_block: int = 0
     ) -> None:
@@ -62,8 +41,9 @@ class Ledger:
         self._samplers = BUILT_IN | (samplers or {})
         self._partitions: dict[str, Partition] = {}
         self._next_rows: dict[str, int] = {}  # of cleared partitions
-        self._holds: dict[int, _Reservation | _Lease | _Pin] = {}
+        self._holds: dict[int, Hold] = {}
         self._hold_numbers = count()
+        self._grants: dict[bytes, int] = {}  # each owner's latest
         # For a client that repeats its last word on a new connection, not knowing whether it arrived:
         self._revoked: set[int] = set()
         self._committed: OrderedDict[int, Stored] = OrderedDict()
@@ -87,14 +67,25 @@ class Ledger:
             raise TooLarge(f"the snapshot has {size:,} bytes, and only {free:,} are free")
         return self._reserve(owner, restore)
 
-    def commit(self, number: int) -> Stored:
+    def grant(self, owner: bytes) -> Grant | None:
+        """A new grant, unless the owner has one that is unused."""
+        if self.capacity or not self.space.units or self._grants.get(owner) in self._holds:
+            return None
+        unit = min(self.space.units, key=self.space.units.__getitem__)
+        grant = Grant(next(self._hold_numbers), unit, self.space.new_blocks(_GRANTED_BLOCKS), _GRANTED_BLOCKS)
+        self._holds[grant.hold], self._grants[owner] = Granted(owner, grant), grant.hold
+        return grant
+
+    def commit(self, number: int, put: Reserve | None = None) -> Stored:
         """Show all of a reservation's cells, or none of them."""
         held = self._holds.get(number)
+        if isinstance(held, Granted) and put:
+            held = self._holds[number] = self._redeem(held, put)
         if number in self._revoked:
-            raise NotStored("nothing was stored: the connection that held the reservation was lost")
+            raise NotStored("nothing was stored: the reservation ended with its connection or its storage unit")
         if number in self._committed:
             return self._committed[number]
-        if not isinstance(held, _Reservation):
+        if not isinstance(held, Reservation):
             raise Conflict(
                 "the put ended too long ago to tell whether it was stored; give puts a `token` to retry them"
             )
@@ -126,7 +117,7 @@ class Ledger:
         if rows is None:
             return None
         number = next(self._hold_numbers)
-        self._holds[number] = _Lease(owner, take, task, rows)
+        self._holds[number] = Lease(owner, take, task, rows)
         return partition.locate(rows, take.fields, number)
 
     def explain_wait(self, request: Reserve | Take) -> str:
@@ -147,18 +138,22 @@ class Ledger:
     def acknowledge(self, number: int) -> None:
         if number in self._revoked:
             raise LeaseLost("the lease ended with its connection, and the rows went back to their task")
-        if isinstance(held := self._holds.get(number), _Lease):
+        if isinstance(held := self._holds.get(number), Lease):
             del self._holds[number]
             held.task.acknowledge(held.rows)
 
     def release(self, number: int) -> None:
         held = self._holds.pop(number, None)
-        if isinstance(held, _Lease):
+        if isinstance(held, Lease):
             held.task.give_back(held.take, held.rows)
-        elif isinstance(held, _Reservation):
+        elif isinstance(held, Reservation):
             self.space.free((cell for cells in held.cells for cell in cells), abandoned=True)
+        elif isinstance(held, Granted):
+            first = held.grant.first_block
+            self.space.abandon(held.grant.unit, range(first, first + held.grant.blocks))
 
     def release_all(self, owner: bytes) -> None:
+        self._grants.pop(owner, None)
         for number in [number for number, held in reversed(self._holds.items()) if held.owner == owner]:
             self._revoked.add(number)
             self.release(number)
@@ -188,18 +183,22 @@ class Ledger:
                     runs.append((partition.name, rows[start : start + len(run.column.sizes)], run))
                     start += len(run.column.sizes)
         number = next(self._hold_numbers)
-        self._holds[number] = _Pin(owner)
+        self._holds[number] = Pin(owner)
         return Pinned(number, [partition.state() for partition in self._partitions.values()], runs)
 
     def take_drops(self) -> dict[str, Drop]:
         """What the units may now forget. Tell `space.dropped` when each has."""
-        return {} if any(isinstance(held, _Pin) for held in self._holds.values()) else self.space.take_drops()
+        return {} if any(isinstance(held, Pin) for held in self._holds.values()) else self.space.take_drops()
 
     def add_unit(self, unit: str) -> None:
         self.space.units[unit] = 0
 
     def lose_unit(self, unit: str) -> None:
         self.space.lose(unit)
+        for number, held in list(self._holds.items()):
+            if isinstance(held, Granted) and held.grant.unit == unit:
+                self._revoked.add(number)
+                self.release(number)
         for partition in self._partitions.values():
             partition.note_losses()
 
@@ -232,8 +231,19 @@ class Ledger:
         columns = request.columns if isinstance(request, Reserve) else [cells.column for cells in request.cells]
         number = next(self._hold_numbers)
         placements, cells = self.space.allocate(number, columns)
-        self._holds[number] = _Reservation(owner, request, cells)
+        self._holds[number] = Reservation(owner, request, cells)
         return Reserved(number, placements)
+
+    def _redeem(self, held: Granted, put: Reserve) -> Reservation:
+        check_put(put)
+        grant, rows = held.grant, len(put.columns[0].sizes)
+        if not rows or len(put.columns) > grant.blocks:
+            raise NotStored("nothing was stored: the put does not fit its grant")
+        cells = [
+            self.space.add_block(block, grant.unit, grant.hold, column, 0, rows)
+            for block, column in enumerate(put.columns, grant.first_block)
+        ]
+        return Reservation(held.owner, put, cells)
 
     def _commit_put(self, number: int, put: Reserve, cells: list[list[int]]) -> Stored:
         partition = self._view(put.partition)

@@ -49,15 +49,28 @@ class Space:
             parts = max(1, min(len(units), count, offsets[-1] // _SPREAD_BYTES))
             cells.append([])
             for unit, (first, end) in zip(units, pairwise(count * n // parts for n in range(parts + 1)), strict=False):
-                block, self._next_block = self._next_block, self._next_block + 1
-                own = array("q", accumulate(column.sizes[first:end], initial=0))
-                self._blocks[block] = Block(unit, put, column.layout, own, column.lengths[first:end], end - first)
-                self.units[unit] += own[-1]
+                block = self.new_blocks(1)
+                cells[-1] += self.add_block(block, unit, put, column, first, end)
                 placements.append(Placement(number, offsets[first], offsets[end], unit, block))
-                cells[-1].extend(range(block << _INDEX_BITS, (block << _INDEX_BITS) + end - first))
             if offsets[-1] >= _SPREAD_BYTES:
                 units.sort(key=self.units.__getitem__)
         return placements, cells
+
+    def new_blocks(self, count: int) -> int:
+        """The first of `count` unused block numbers."""
+        self._next_block += count
+        return self._next_block - count
+
+    def add_block(self, number: int, unit: str, put: int, column: Column, first: int, end: int) -> list[int]:
+        """Returns the cells that entries [first, end) of the column become."""
+        offsets = array("q", accumulate(column.sizes[first:end], initial=0))
+        self._blocks[number] = Block(unit, put, column.layout, offsets, column.lengths[first:end], end - first)
+        self.units[unit] += offsets[-1]
+        return list(range(number << _INDEX_BITS, (number << _INDEX_BITS) + end - first))
+
+    def abandon(self, unit: str, blocks: Iterable[int]) -> None:
+        if unit in self.units:
+            self._drops.setdefault(unit, Drop([], [])).abandoned.extend(blocks)
 
     def block_of(self, cell: int) -> Block:
         return self._blocks[cell >> _INDEX_BITS]
