@@ -28,6 +28,8 @@ class Pet(pydantic.BaseModel):
         (Guide.choice, ["yes", "yes!", "", '🦩 "x"\\\x7f\n'], ["yes", "yes!", "", '🦩 "x"\\\x7f\n'], ["ye", "no"]),
         (Guide.choice, ["a.c", "x|y"], ["a.c", "x|y"], ["abc", "x"]),
         (Guide.grammar, SUMS, ["1+(20+3)"], ["1+(2", "1 + 2"]),
+        (Guide.grammar, "\ufeff" + SUMS.replace("\n", " \r\n\r\n") + "\r\n", ["1+2"], ["1+"]),
+        (Guide.json_schema, '\ufeff{\r\n\t"type": "null"\r\n}\r\n', ["null"], ["1"]),
         (Guide.json_schema, Pet, ['{"age": 30}'], ['{"age": 31}', "{}"]),
         (Guide.json_schema, '{"type": "object"}', ['{"a": [1, {"b": null}]}', "{}"], ["[]", '{"a"}']),
         (Guide.json_schema, True, ["1", '"a"'], ["a"]),

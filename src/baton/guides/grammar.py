@@ -8,6 +8,7 @@ from baton.request.errors import InvalidRequest
 from baton.request.generation import GuideSource
 
 MAX_SOURCE_CHARACTERS = 512 * 1024  # with all its parts
+_BOM = "\ufeff"  # schemas and grammars come from files, and Windows editors start those with one
 
 
 def to_grammar(source: GuideSource, force_tokens: bool) -> str:
@@ -32,7 +33,7 @@ def describe(source: GuideSource) -> str:
 def _subgrammar(name: str, source: GuideSource) -> dict[str, Any]:
     try:
         if source.kind == "json_schema":
-            return {"name": name, "json_schema": enforceable_schema(source.text)}
+            return {"name": name, "json_schema": enforceable_schema(source.text.removeprefix(_BOM))}
         return {"name": name, "lark_grammar": _lark(source)}
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{describe(source)} cannot be used: {error}") from None
@@ -42,7 +43,7 @@ def _lark(source: GuideSource) -> str:
     from llguidance import regex_to_lark
 
     if source.kind == "grammar":
-        return source.text
+        return source.text.removeprefix(_BOM)
     if source.kind == "regex":
         if (len(source.text) - len(source.text.rstrip("\\"))) % 2:
             raise ValueError("it ends with a lone backslash")

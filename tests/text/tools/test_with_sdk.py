@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Literal
 
 import openai
@@ -111,3 +112,11 @@ def test_a_tool_that_cannot_be_enforced_is_a_400_before_the_stream(chat):
     tool = {"type": "function", "function": {"name": "tag", "parameters": {"properties": {"a": {"uniqueItems": True}}}}}
     with pytest.raises(openai.BadRequestError, match=r"tag.*uniqueItems"):
         chat.create(**ASK, tools=[tool], stream=True)
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[3] / "docs" / "structured-output.md").read_text(encoding="utf-8")
+    names = {"__name__": "manual"}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code.replace("http://127.0.0.1:8000", smollm_server().url), names)
+    assert 0 <= names["reply"].choices[0].message.parsed.age <= 30 and names["guide"].is_complete
