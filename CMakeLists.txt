@@ -10,7 +10,7 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall)
 include_directories(csrc)
 
 option(BATON_SELF_CHECK "Build the native checks in place of the Python module" OFF)
-set(BATON_SIMDE "" CACHE PATH "SIMDe's include folder, to emulate AVX-512 in the native checks")
+option(BATON_EMULATE "Emulate AVX-512 with SIMDe, for the native checks" OFF)
 
 add_library(core STATIC
   csrc/attention_layer.cpp csrc/kv_cache.cpp csrc/machine.cpp csrc/matrix.cpp csrc/memory.cpp
@@ -30,9 +30,9 @@ add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${avx2_flags})
-  if(BATON_SIMDE)
+  if(BATON_EMULATE)
     add_compile_definitions(BATON_EMULATE)
-    add_instruction_set(avx512 ${avx2_flags} -Wno-psabi -isystem ${BATON_SIMDE})
+    add_instruction_set(avx512 ${avx2_flags} -Wno-psabi)
   else()
     add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512vnni
       -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns about its own AVX-512 headers

@@ -25,7 +25,14 @@ inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline bool any_true(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
-inline Floats load_halves(const Half* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
+inline Floats load_halves(const Half* p) {
+#ifdef BATON_EMULATE  // SIMDe 0.7 lacks the wide conversion
+  const auto half = [p](int i) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p + i)); };
+  return __builtin_shufflevector(half(0), half(1), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p));
+#endif
+}
 
 inline void store_halves(Half* p, Floats x) {
   _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7), 0));

@@ -1,5 +1,7 @@
 """Each kernel against plain numpy, on awkward sizes, for every instruction set that this processor runs."""
 
+from itertools import pairwise
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -183,7 +185,7 @@ def test_attention_is_right_and_the_same_however_it_is_cut(backend, heads, kv_he
         slots = np.arange(24 * PAGE_TOKENS, dtype=np.int32)
         cache.write(slots, np.full((len(slots), shape.token_bytes // 2), np.nan, np.float16).view(np.uint16))
         executor = executor_for(backend, qkv, lambda ops, x: ops.attend(x, spec), heads * size, cache)
-        return np.concatenate([executor.logits([span(*cut, pages)]) for cut in zip(cuts, cuts[1:], strict=False)])
+        return np.concatenate([executor.logits([span(*cut, pages)]) for cut in pairwise(cuts)])
 
     whole = run([0, count])
     np.testing.assert_allclose(whole, plain_attention(qkv, spec, kv_heads, size), atol=3e-3)

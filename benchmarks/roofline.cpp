@@ -1,0 +1,72 @@
+// Prints the limits that benchmarks/kernels.py compares with, for AVX2:  roofline THREADS
+#include <immintrin.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+namespace {
+
+int threads;
+
+// The highest rate of ten runs in which every thread does `amount` of work.
+template <class Work>
+double best_rate(double amount, Work work) {
+  double best = 0;
+  for (int run = 0; run < 10; run++) {
+    const auto start = std::chrono::steady_clock::now();
+    {
+      std::vector<std::jthread> running;
+      for (int thread = 0; thread < threads; thread++) running.emplace_back(work, thread);
+    }
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    best = std::max(best, amount * threads / elapsed.count());
+  }
+  return best;
+}
+
+double memory_rate() {
+  const size_t share = (size_t{1} << 30) / threads / 64 * 64;
+  char* data = static_cast<char*>(std::aligned_alloc(2 << 20, 1 << 30));
+  madvise(data, 1 << 30, MADV_HUGEPAGE);  // as the weights are
+  std::fill_n(data, 1 << 30, 1);
+  return best_rate(share, [&](int thread) {
+    long seen = 0;
+    for (const char *line = &data[thread * share], *end = line + share; line < end; line += 64) {
+      __builtin_prefetch(line + 2048);
+      seen += *line;
+    }
+    asm volatile("" : : "r"(seen));
+  });
+}
+
+// `step` adds `products` multiply-adds to a sum. Ten sums are enough to hide its latency.
+template <class Step>
+double arithmetic_rate(int products, Step step) {
+  constexpr int kRounds = 4'000'000, kSums = 10;
+  return best_rate(double(products) * kRounds * kSums, [step](int) {
+    __m256i sums[kSums] = {}, operand = {};
+    for (int round = 0; round < kRounds; round++) {
+#pragma GCC unroll 10
+      for (__m256i& sum : sums) {
+        asm volatile("" : "+x"(operand), "+x"(sum));
+        sum = step(sum, operand);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  threads = count > 1 ? std::max(1, std::atoi(arguments[1])) : 1;
+  using V = __m256i;
+  std::printf("{\"memory\": %g, \"none\": %g, \"int8\": %g, \"int4\": %g}\n", memory_rate(),
+              arithmetic_rate(8, [](V sum, V x) { return V(_mm256_fmadd_ps(__m256(x), __m256(x), __m256(sum))); }),
+              arithmetic_rate(16, [](V sum, V x) { return _mm256_add_epi32(sum, _mm256_madd_epi16(x, x)); }),
+              arithmetic_rate(32, [](V sum, V x) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(x, x)); }));
+}
