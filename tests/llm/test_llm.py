@@ -10,6 +10,7 @@ import baton
 from baton.engine.runner import Runner
 from baton.request.errors import InvalidRequest, SetupError, Unavailable
 from tests.support.models import SMOLLM, tiny_llama
+from tests.support.servers import running
 
 SETTINGS = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -110,3 +111,13 @@ def test_a_crash_of_the_engine_is_raised_and_does_not_hang(monkeypatch):
         for _ in range(2):
             with pytest.raises(ZeroDivisionError):
                 llm.generate("Hello")
+
+
+def test_its_answers_equal_a_servers_for_every_n_and_length(llm):
+    replies = llm.chat(HELLO, n=3, **SETTINGS | {"max_tokens": 20})
+    body = {"messages": HELLO, "n": 2, "logprobs": True, **SETTINGS}
+    with running("serve", tiny_llama()) as server, server.open("/v1/chat/completions", body) as response:
+        served = json.load(response)
+    assert served["system_fingerprint"] == replies[0].fingerprint
+    logprobs = [[entry["logprob"] for entry in choice["logprobs"]["content"]] for choice in served["choices"]]
+    assert logprobs == [reply.logprobs[:12] for reply in replies[:2]]

@@ -2,20 +2,35 @@
 
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from baton.engine.config import EngineConfig
 from baton.engine.control import Control
 from baton.engine.engine import Engine
 from baton.request.commands import Command
 from baton.wire import Listener, Lost, create_transport, wait
-from baton.workers import Context
 
 _TICK_SECONDS = 0.05  # how often a busy loop looks at time limits and at sockets that expect nothing
 _NAP_SECONDS = 0.25
 _AUDIT_AFTER_SECONDS = 1.0  # of idleness, so that the audit delays no request of a steady client
+
+
+class Context(Protocol):
+    """What the loop needs of whoever started it; see `baton.workers.Context`."""
+
+    address: str
+    host: str
+    stopping: bool
+
+    def ready(self, info: object) -> None: ...
+
+    def beat(self) -> None: ...
+
+    def on_stop(self, callback: Callable[[], object]) -> None: ...
 
 
 def run_engine(config: EngineConfig, context: Context) -> None:
