@@ -33,8 +33,11 @@ def locate(model: str, weights: bool) -> Path:
         raise SetupError(f"there is no model file or folder at {model!r}")
     if file and not file.lower().endswith(".gguf"):
         raise SetupError(f"{model!r}: what follows the colon must name a .gguf file of that repository")
+    cached = _cached_snapshot(repo)
+    if cached and ((cached / file).is_file() if file else not _missing(cached, weights)):
+        return cached / file
     with _hub_errors(model):
-        return (_cached(repo, file) or _download(repo, file)) if file else _snapshot(repo, weights)
+        return _download(repo, file) if file else _download_snapshot(repo, weights)
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -47,28 +50,31 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _snapshot(repo: str, weights: bool) -> Path:
-    def missing(folder: Path) -> list[str]:
-        return [name for name in _REQUIRED + (shard_names(folder) if weights else []) if not (folder / name).exists()]
+def _cached_snapshot(repo: str) -> Path | None:
+    """Follows the cache's documented layout, since importing the library's own look-up slows every start."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    if (config := _cached(repo, "config.json")) and not missing(config.parent):
-        return config.parent
+    home = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    try:
+        return home / "snapshots" / (home / "refs/main").read_text().strip()
+    except (OSError, ValueError):
+        return None
+
+
+def _missing(folder: Path, weights: bool) -> list[str]:
+    return [name for name in _REQUIRED + (shard_names(folder) if weights else []) if not (folder / name).exists()]
+
+
+def _download_snapshot(repo: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     folder = Path(snapshot_download(repo, allow_patterns=_REQUIRED + _OPTIONAL))
     if not (folder / "config.json").exists():
         raise SetupError(f"{repo} has no config.json; to serve a GGUF file of it, write {repo}:FILE.gguf")
-    for name in missing(folder):
+    for name in _missing(folder, weights):
         if name not in _REQUIRED:
             _download(repo, name, revision=folder.name)
     return folder
-
-
-def _cached(repo: str, file: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(repo, file)
-    return Path(found) if isinstance(found, str) else None
 
 
 def _download(repo: str, file: str, revision: str | None = None) -> Path:

@@ -1,0 +1,32 @@
+"""The engine's features that reach into a backend, on this one."""
+
+import pytest
+
+from baton.request.commands import PrepRecv, RemoteSend, StageWeights, UpdateWeights
+from tests.engine.harness import Driven, prompt_of, request_of
+from tests.support.models import tiny_llama
+
+REQUEST = request_of(prompt_of(41), 8)
+
+
+@pytest.fixture
+def start(tmp_path):
+    fleet = []
+    yield lambda **settings: Driven(tmp_path, fleet, backend="torch", device="cpu", **settings)
+    for engine in list(fleet):
+        engine.stop()
+
+
+def test_a_request_split_over_two_engines_equals_a_whole_one(start):
+    prefill, decode = start(), start()
+    prefill.ask(RemoteSend, REQUEST.prompt[:-1], 0, decode.ask(PrepRecv, "lease", REQUEST.prompt[:-1]).lease)
+    assert decode.run(REQUEST, "lease") == start().run(REQUEST)
+    assert decode.status.computed_tokens == REQUEST.max_tokens
+
+
+def test_updated_weights_answer_as_freshly_loaded_ones(start):
+    engine = start()
+    before = engine.run(REQUEST)
+    engine.ask(StageWeights, tiny_llama(1))
+    engine.ask(UpdateWeights, 1)
+    assert engine.run(REQUEST) == start(model=tiny_llama(1)).run(REQUEST) != before
