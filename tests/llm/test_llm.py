@@ -90,7 +90,7 @@ async def test_threads_and_running_event_loops_may_call_it(llm):
     assert apart == llm.generate(prompts, **SETTINGS)
 
 
-def test_failures_to_start_are_clear_and_closing_leaves_no_thread(tmp_path):
+def test_failures_to_start_are_clear_and_closing_leaves_no_thread(tmp_path, caplog):
     before = set(threading.enumerate())
     with pytest.raises(SetupError, match="no model file or folder"):
         baton.LLM(tmp_path / "missing")
@@ -103,6 +103,7 @@ def test_failures_to_start_are_clear_and_closing_leaves_no_thread(tmp_path):
     for thread in set(threading.enumerate()) - before:
         thread.join(30)
         assert not thread.is_alive()
+    assert not caplog.records
 
 
 def test_a_crash_of_the_engine_is_raised_and_does_not_hang(monkeypatch):

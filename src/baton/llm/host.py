@@ -28,6 +28,7 @@ class Host:
     def __init__(self, config: EngineConfig) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="baton-")
         self._context = Context(config.name, f"ipc://{self._folder.name}/engine")
+        self._closing: Future[None] = Future()
         self._engine_ended: Future[None] = Future()
         self._front: Future[tuple[asyncio.AbstractEventLoop, Frontends]] = Future()
         self._threads = [
@@ -39,7 +40,9 @@ class Host:
         try:
             self.call(lambda _: asyncio.sleep(0))
         except BaseException:
-            self._context.stop()  # without waiting: after Ctrl-C the engine may be in the middle of a download
+            self._closing.set_result(
+                None
+            )  # without waiting: after Ctrl-C the engine may be in the middle of a download
             raise
 
     def call(self, work: Callable[[Frontend], Awaitable[T]]) -> T:
@@ -50,11 +53,11 @@ class Host:
             await frontends.router.ready()
             return await work(await frontends.get())
 
-        if not self._context.stopping:
+        if not self._closing.done():
             result = asyncio.run_coroutine_threadsafe(run(), loop)
             try:
                 wait(list[Future[Any]]([result, self._engine_ended]), return_when=FIRST_COMPLETED)
-                if result.done() and not self._context.stopping:
+                if result.done() and not self._closing.done():
                     return result.result()
             finally:
                 with contextlib.suppress(RuntimeError):  # the loop is closed
@@ -63,7 +66,7 @@ class Host:
         raise Unavailable("this LLM is closed")
 
     def close(self) -> None:
-        self._context.stop()
+        self._closing.set_result(None)
         for thread in self._threads:
             if thread is not threading.current_thread():  # the garbage collector may call this from anywhere
                 thread.join()
@@ -78,9 +81,11 @@ class Host:
             self._engine_ended.set_result(None)
 
     async def _run_router(self, config: EngineConfig) -> None:
-        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-        self._context.on_stop(lambda: loop.call_soon_threadsafe(stopping.set))
-        async with Router(RouterSettings(health_timeout=_NEVER, queue_timeout=_NEVER, queue=int(_NEVER))) as router:
-            router.add_local(config.name, create_transport(), self._context.address)
-            self._front.set_result((loop, Frontends(router)))
-            await stopping.wait()
+        settings = RouterSettings(health_timeout=_NEVER, queue_timeout=_NEVER, queue=int(_NEVER))
+        try:
+            async with Router(settings) as router:
+                router.add_local(config.name, create_transport(), self._context.address)
+                self._front.set_result((asyncio.get_running_loop(), Frontends(router)))
+                await asyncio.wrap_future(self._closing)
+        finally:
+            self._context.stop()  # after the router, which would log the engine as lost
