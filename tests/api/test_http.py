@@ -128,6 +128,7 @@ def test_raw_line_breaks_half_emoji_and_null(site):
     [
         (b"", "empty", None),
         (b'{"text": "a",}', "line 1 column", None),
+        (b'```json\n{"text": "a"}\n```', "near '```json", None),
         (b"{text: a}", "shell", None),
         (b"[]", "must be a JSON object", None),
         (b'{"text": "a", "count": NaN}', "NaN", None),

@@ -87,18 +87,22 @@ def _parse_leniently(text: str) -> Any:
     if bare[0] == bare[-1] == "'":
         text = bare[1:-1]
     try:
-        value = json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=_finite)
-    except InvalidRequest:
-        raise
-    except ValueError as error:
+        value = json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=_finite, parse_int=_integer)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno} column {error.colno}, near {text[max(error.pos - 12, 0) : error.pos + 12]!r}"
         hint = "" if '"' in text else " It has no double quotes; if a shell removed them, send a file: -d @body.json."
-        raise InvalidRequest(f"The request body is not valid JSON: {error}.{hint}") from None
+        raise InvalidRequest(f"The request body is not valid JSON: {error.msg}: {where}.{hint}") from None
     # JavaScript cuts strings inside an emoji, and no tokenizer takes half of one.
     return json.loads(_LONE_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
 
 
 def _finite(literal: str) -> float:
     return value if math.isfinite(value := float(literal)) else _refuse_number(literal)
+
+
+def _integer(literal: str) -> int:
+    _finite(literal)  # `int` has an error of its own for thousands of digits
+    return int(literal)
 
 
 def _refuse_number(literal: str) -> NoReturn:

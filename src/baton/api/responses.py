@@ -45,11 +45,15 @@ class Stream:
 
 
 def server_sent_event(value: Any) -> bytes:
+    return b"data: %b\n\n" % one_line_json(value)
+
+
+def one_line_json(value: Any) -> bytes:
     data = _encode(value)
     if not data.isascii():  # clients that use `str.splitlines` would also split at these three
         data = data.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
         data = data.replace(b"\xc2\x85", b"\\u0085")
-    return b"data: %b\n\n" % data
+    return data
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

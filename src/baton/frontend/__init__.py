@@ -5,14 +5,19 @@ from baton.frontend.frontend import Frontend, Frontends
 from baton.frontend.options import Options, parse_defaults
 from baton.frontend.prompts import Conversation, Prompt
 from baton.frontend.run import Run
+from baton.text.tools import CallArguments, CallStarted, Content, Reasoning
 
 __all__ = [
+    "CallArguments",
+    "CallStarted",
     "Choice",
+    "Content",
     "Conversation",
     "Frontend",
     "Frontends",
     "Options",
     "Prompt",
+    "Reasoning",
     "Run",
     "ToolCall",
     "Update",

@@ -15,6 +15,7 @@ from baton.request.commands import EngineInfo
 from baton.request.errors import InvalidRequest, NotFound, Unavailable
 from baton.request.generation import Request
 from baton.router import Router
+from baton.text.detokenizer import Detokenizer
 from baton.text.tokenizer import Tokenizer
 
 _INLINE_CHARACTERS = 2000  # about a millisecond of tokenizing; more goes to a thread, so that streams flow on
@@ -110,6 +111,9 @@ class Frontend:
             if bos and text.startswith(bos) and not text.startswith(bos * 2):
                 del token_ids[0]  # a client that renders the template itself has written the BOS already
         return token_ids
+
+    def detokenizer(self, skip_special: bool) -> Detokenizer:
+        return Detokenizer(self.tokenizer, self.tokenizer.special_ids if skip_special else ())
 
     def _encode_prompt(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
         if len(text) > self.info.context * self._longest_token:  # refused without seconds of tokenizing

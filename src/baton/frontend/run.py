@@ -14,6 +14,7 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 
 FIRST_TOKEN = Histogram("baton_first_token_seconds", "From a choice's submission to its first token", buckets=_SECONDS)
 TOKEN_GAP = Histogram("baton_token_gap_seconds", "Between two arrivals of a choice's tokens", buckets=_SECONDS)
 FINISHED = Counter("baton_choices_finished", "Choices that came to their end", ["reason"])
+_GAPS_AT_ONCE = 64  # after a model step has emptied the CPU's caches, the first `observe` costs ten times the next
 
 
 class Run:
@@ -29,6 +30,7 @@ class Run:
         self._generation: Generation | None = None
         self._unfinished = len(choices)
         self._last_arrival = [0.0] * len(choices)
+        self._gaps: list[float] = []
 
     @property
     def engines(self) -> list[str]:
@@ -73,6 +75,7 @@ class Run:
         return self.choices
 
     def close(self) -> None:
+        self._report_gaps()
         if self._generation is not None:
             self._generation.close()
 
@@ -89,7 +92,10 @@ class Run:
                 continue
             if event.finish == "cancelled":
                 raise Unavailable("The engine cancelled the request.")
-            (TOKEN_GAP if choice.token_ids else FIRST_TOKEN).observe(now - self._last_arrival[choice.index])
+            if choice.token_ids:
+                self._gaps.append(now - self._last_arrival[choice.index])
+            else:
+                FIRST_TOKEN.observe(now - self._last_arrival[choice.index])
             self._last_arrival[choice.index] = now
             updates.append(choice.advance(event))
             if choice.finish_reason is not None:
@@ -97,4 +103,10 @@ class Run:
                 FINISHED.labels(choice.finish_reason).inc()
                 if event.finish is None:
                     generation.cancel(event.id)
+        if len(self._gaps) >= _GAPS_AT_ONCE:
+            self._report_gaps()
         return updates
+
+    def _report_gaps(self) -> None:
+        while self._gaps:
+            TOKEN_GAP.observe(self._gaps.pop())

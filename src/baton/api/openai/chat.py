@@ -19,10 +19,9 @@ from baton.api.openai.replies import (
 from baton.api.openai.unsupported import refuse_unsupported, unsupported
 from baton.api.openai.writer import Writer, token_limit
 from baton.api.responses import Stream
-from baton.frontend import Choice, Frontend, Frontends, Run, Update
+from baton.frontend import CallArguments, CallStarted, Choice, Content, Frontend, Frontends, Reasoning, Run, Update
 from baton.frontend.options import MAX_TOP_LOGPROBS, check_range
 from baton.request.errors import InvalidRequest
-from baton.text.tools import CallArguments, CallStarted, Content, Reasoning
 
 
 async def chat(frontends: Frontends, call: Call) -> Reply | Stream:
@@ -46,6 +45,7 @@ class _ChatWriter(Writer):
     def __init__(self, call: Call, frontend: Frontend, run: Run) -> None:
         super().__init__(call, frontend, run)
         self._chat: ChatBody = call.body
+        self.text_only &= not self._chat.logprobs
         self._opened = False
 
     def whole(self) -> ChatCompletion:

@@ -12,11 +12,9 @@ from baton.api.openai.replies import Completion, CompletionChoice, Reply
 from baton.api.openai.unsupported import refuse_unsupported, unsupported
 from baton.api.openai.writer import Writer, token_limit
 from baton.api.responses import Stream
-from baton.frontend import Choice, Frontend, Frontends, Prompt, Run, Update
+from baton.frontend import Choice, Content, Frontend, Frontends, Prompt, Run, Update
 from baton.request.errors import InvalidRequest
 from baton.request.events import Logprob
-from baton.text.detokenizer import Detokenizer
-from baton.text.tools import Content
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -63,11 +61,11 @@ class _CompletionWriter(Writer):
         super().__init__(call, frontend, run)
         self._completion: CompletionBody = call.body
         self._prompts = _split(self._completion.prompt)
-        self._tokenizer = frontend.tokenizer
+        self._frontend = frontend
         self._scored = scored
-        hidden = self._tokenizer.special_ids if self._completion.skip_special_tokens else ()
+        self.text_only &= not scored
         # For each choice's `text_offset`: a reader of its tokens, and the characters so far.
-        self._readers = [Detokenizer(self._tokenizer, hidden) for _ in run.choices] if scored else []
+        self._readers = [frontend.detokenizer(self._completion.skip_special_tokens) for _ in run.choices if scored]
         self._lengths = [0] * len(run.choices)
 
     def whole(self) -> Completion:
@@ -108,7 +106,7 @@ class _CompletionWriter(Writer):
 
     def _echo(self, choice: Choice) -> tuple[str, list[int]]:
         """The prompt as it was sent, and where each of its tokens starts."""
-        pieces = list(map(Detokenizer(self._tokenizer).feed, choice.prompt.token_ids))
+        pieces = list(map(self._frontend.detokenizer(skip_special=False).feed, choice.prompt.token_ids))
         decoded, sent = "".join(pieces), self._prompts[choice.index // self._completion.n]
         text = sent if isinstance(sent, str) else decoded
         added = len(decoded) - len(text) if decoded.endswith(text) else 0  # a BOS, or SentencePiece's first space

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from baton.api.openai.replies import ChatLogprobs, ChosenTokenScore, CompletionLogprobs, TokenScore
+from baton.frontend import Frontend
 from baton.request.events import Logprob
-from baton.text.tokenizer import Tokenizer
 
 
 class TokenNames:
     """A token's text. One that is no whole text is spelled as OpenAI spells it: `bytes:\\xf0\\x9f`."""
 
-    def __init__(self, tokenizer: Tokenizer, as_ids: bool = False) -> None:
-        self.bytes_of = tokenizer.token_bytes
+    def __init__(self, frontend: Frontend, as_ids: bool = False) -> None:
+        self.bytes_of = frontend.tokenizer.token_bytes
         self._as_ids = as_ids
 
     def __call__(self, token_id: int) -> str:

@@ -28,7 +28,7 @@ async def tokenize(frontends: Frontends, call: Call) -> Tokenized:
         check_count(field, len(text), MAX_LENGTH, "characters")
         add_special_tokens = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
         token_ids = frontend.encode(text, add_special_tokens)
-        names = list(map(TokenNames(frontend.tokenizer), token_ids)) if body.return_token_strs else None
+        names = list(map(TokenNames(frontend), token_ids)) if body.return_token_strs else None
         return Tokenized(token_ids, len(token_ids), frontend.info.context, names)
 
     return await in_thread_if_long(len(call.raw), work)
