@@ -27,7 +27,8 @@ def shell(*lines: str) -> None:
 def build_network() -> None:
     assert [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))] == [], "run it under unshare"
     shell("mount -t tmpfs none /run", "touch /run/hosts", "mount --bind /run/hosts /etc/hosts", "ip link set lo up")
-    shell("ip link add switch type bridge", "ip addr add 10.77.0.1/24 dev switch", "ip link set switch up")
+    shell("ip link add switch address 02:00:00:00:00:01 type bridge")  # or it borrows a cable's, and changes with it
+    shell("ip addr add 10.77.0.1/24 dev switch", "ip link set switch up")
     for host, address in HOSTS.items():
         shell(
             f"ip netns add {host}",
@@ -75,7 +76,8 @@ def main(*flags: str) -> None:
         fleet.wait_until_idle()
         received = fleet.total("kv_received_tokens")
         assert received > 200
-        assert stream(fleet.front, chat("sampled", "healed")).engines == [PREFILLER, DECODER]
+        topics = itertools.count()  # the first transfer may still meet the connection that was cut
+        fleet.front.wait_until(lambda: stream(fleet.front, chat("sampled", next(topics))).engines == reply.engines)
     print(f"the reply was the same after a pause of {pause:.1f} s; {received} tokens of KV crossed the network")
 
 

@@ -10,7 +10,7 @@ import pytest
 from baton.router.strategies import BUILT_IN
 from tests.router.fleets import AUTH, CHAT, ENV, KINDS, Fleet, chat, name_of, serving, stream
 from tests.support.models import tiny_llama
-from tests.support.servers import running
+from tests.support.servers import running, wait_for
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/strategy.py:long_prompts_apart"
 LONG = 1500  # tokens, for a reply that is still running when a test steps in
@@ -85,6 +85,10 @@ def test_engines_come_and_go_and_strategies_change_under_load(fleet, single):
 def test_a_pause_holds_requests_and_new_weights_reach_every_engine_or_none(fleet, single, tmp_path):
     body = chat("greedy", "weights", max_tokens=8)
     old = stream(single, body)
+    paused, other = fleet.engines()
+    fleet.control("pause", engine=paused)
+    if fleet.servers:  # a second API worker would learn of it at its next health check only
+        assert all(stream(fleet.front, body).engines == [other] for _ in range(2))
     fleet.control("pause")
     with ThreadPoolExecutor(1) as threads:
         held = threads.submit(stream, fleet.front, body)
@@ -111,6 +115,7 @@ def test_a_pause_holds_requests_and_new_weights_reach_every_engine_or_none(fleet
         ("drain", {"name": "engine-0"}, 400, "unknown field"),
         ("engines/add", {"url": "ftp://127.0.0.1"}, 400, "not a server's URL"),
         ("engines/remove", {"url": "engine-0"}, 400, "drain it"),
+        ("engines/add", {"url": "127.0.0.1:1", "kind": "upstream"}, 400, "baton route"),
         ("pause", {"mode": "abort"}, 400, "mode"),
         ("weights", {}, 400, "path"),
     ],
@@ -128,14 +133,19 @@ def test_sigterm_moves_streams_away_with_their_kv_unless_there_is_nowhere_to_go(
         serving(ready=None) as second,
         running("route", "--engine", first.url, "--engine", second.url, env=ENV) as front,
     ):
-        fleet, servers = Fleet(front), {name_of(server): server for server in (first, second)}
+        servers = {name_of(server): server for server in (first, second)}
+        fleet = Fleet(front, servers)
         fleet.wait_until_idle()
 
         def end_its_server():
             if ending:
                 ending.clear()
                 name = next(n for n, engine in fleet.engines().items() if engine["permits"])
+                engine = fleet.process(name)
+                engine.suspend()  # so that the reply cannot end before the signal has taken effect
                 servers[name].process.send_signal(signal.SIGTERM)
+                wait_for(lambda: not servers[name].healthy())
+                engine.resume()
 
         ending = [True]
         moved = stream(front, body, end_its_server)

@@ -85,7 +85,8 @@ async def test_balanced_leaves_the_decoder_its_share_and_short_or_cached_prompts
         assert await where(router, [1] * 400) == ["e0", "e1"]
         assert await where(router, [1] * 400 + [2] * 30) == ["e1"]
         assert await where(router, [3] * 30) == ["e1"]
-    assert prefill.sent == [(0, 300)]
+        assert await where(router, [1] * 400 + [4] * 100) == ["e0", "e1"]
+    assert [end for _, end in prefill.sent] == [300, 475]
 
 
 FAULTS = {

@@ -101,7 +101,8 @@ async def _serve(
     from baton.frontend import Frontends, parse_defaults
 
     frontends, stop = Frontends(router, parse_defaults(defaults)), asyncio.Event()
-    app = create_app([*with_upstreams(llm_endpoints(frontends), router), *fleet_endpoints(frontends)], http.settings())
+    endpoints = [*with_upstreams(llm_endpoints(frontends), router), *fleet_endpoints(frontends, has_proxy=True)]
+    app = create_app(endpoints, http.settings())
 
     def on_signal() -> None:
         log.info("stopping: running requests get %g s; a second signal ends them now", http.drain_timeout)

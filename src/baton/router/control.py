@@ -29,7 +29,8 @@ async def broadcast(engines: Sequence[Engine], command: Control) -> None:
         await refresh(engines)
     for engine, result in zip(engines, results, strict=True):
         if isinstance(result, BatonError):
-            raise type(result)(f"{engine.name}: {result.message}", result.param)
+            who = "" if engine.name in result.message else f"{engine.name}: "
+            raise type(result)(who + result.message, result.param)
         if result is not None:
             raise result
 

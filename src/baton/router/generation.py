@@ -207,7 +207,8 @@ class _Choice:
     def _engines(self) -> list[Engine]:
         return self._fleet.serving(self._request.model)
 
-    def _unsuitability(self, engine: Engine) -> tuple[bool, bool]:
+    def _unsuitability(self, engine: Engine) -> tuple[bool, bool, bool]:
         """Only the same fingerprint promises the same answer."""
         foreign = engine.info is not None and self._fingerprint not in (None, engine.info.fingerprint)
-        return foreign, engine.name in self._failed_on
+        paused = engine.status is not None and engine.status.state == "paused"
+        return foreign, paused, engine.name in self._failed_on

@@ -10,9 +10,10 @@ from baton.router.pool import Pool
 Events = AsyncGenerator[Event, None]
 Strategy = Callable[[Request, Pool], Events]
 
-WORTH_MOVING = 64  # tokens; fewer are computed where they are needed
+WORTH_COPYING = 64  # tokens; more than a chat template's opening, which every engine soon has anyway
+WORTH_SPLITTING = 32  # tokens; on a CPU they hold running streams up for several steps, more than a hand-off costs
 HOT_SPOT = 4  # an engine is hot when it has this many requests more than twice the idlest one's
-DECODER_SHARE = 0.25  # of a prompt
+DECODER_SHARE = 0.25  # of the tokens that the decoder lacks
 
 
 async def least_conn(request: Request, pool: Pool) -> Events:
@@ -38,7 +39,7 @@ async def cache_aware(request: Request, pool: Pool) -> Events:
     engine = await pool.pick(cost=cost)
     holder = max(pool.engines, key=pool.cached, default=engine)
     lease = None
-    if holder.has_room and pool.cached(holder) - pool.cached(engine) >= WORTH_MOVING:
+    if holder.has_room and pool.cached(holder) - pool.cached(engine) >= WORTH_COPYING:
         await pool.pick(holder)
         lease = await engine.prep_recv(request, end=min(pool.cached(holder), len(request.prompt) - 1))
         await holder.remote_send(request, to=lease)
@@ -60,16 +61,19 @@ async def disaggregated(request: Request, pool: Pool) -> Events:
 async def balanced(request: Request, pool: Pool) -> Events:
     """Like `disaggregated`, but the decoder computes the prompt's last part, and all of a short or cached one."""
     length = len(request.prompt) + len(request.output)
-    end = length - max(1, int(length * DECODER_SHARE))
+
+    def prefillers_part(decode: Engine) -> int:
+        part = int((length - pool.cached(decode)) * (1 - DECODER_SHARE))
+        return part if part >= WORTH_SPLITTING else 0
+
     lease = None
-    if end - max(map(pool.cached, pool.engines_for("decode")), default=0) < WORTH_MOVING:
-        decode = await pool.pick("decode", cost=lambda engine: end - pool.cached(engine) >= WORTH_MOVING)
-    else:
+    if all(map(prefillers_part, pool.engines_for("decode"))):
         prefill, decode = await pool.pick("prefill", "decode")
-        lease = await decode.prep_recv(request, end=end)
-        if lease.end - lease.begin >= WORTH_MOVING:
-            await prefill.remote_send(request, to=lease)
+        lease = await decode.prep_recv(request, end=pool.cached(decode) + prefillers_part(decode))
+        await prefill.remote_send(request, to=lease)
         pool.release(prefill)
+    else:
+        decode = await pool.pick("decode", cost=prefillers_part)
     async for event in decode.start_generate(request, lease):
         yield event
 

@@ -51,7 +51,9 @@ class Upstream(Member):
         self._set_state("up")
 
     def _fell_silent(self) -> None:
-        if not self.active:  # some servers answer nothing else while they generate
+        if self.active:  # some servers answer nothing else while they generate, so requests may wait for this one
+            self._set_state("starting", f"{self.name} does not answer while it has a request")
+        else:
             super()._fell_silent()
 
 

@@ -7,6 +7,7 @@ from baton.api.fleet.microserving import microserving_endpoints
 from baton.frontend import Frontends
 
 
-def fleet_endpoints(frontends: Frontends) -> list[Endpoint]:
+def fleet_endpoints(frontends: Frontends, has_proxy: bool = False) -> list[Endpoint]:
+    """`has_proxy` says that the app's other routes went through `with_upstreams`."""
     router = frontends.router
-    return [*engine_endpoints(router), *microserving_endpoints(frontends), *control_endpoints(router)]
+    return [*engine_endpoints(router), *microserving_endpoints(frontends), *control_endpoints(router, has_proxy)]

@@ -58,14 +58,14 @@ class NewWeights(Struct):
     fingerprint: str
 
 
-def control_endpoints(router: Router) -> list[Endpoint]:
+def control_endpoints(router: Router, has_proxy: bool) -> list[Endpoint]:
     def post(name: str, summary: str, body: Any, reply: Any = FleetState, **options: Any) -> Endpoint:
         handler = getattr(routes, name.replace("/", "_"))
         return Endpoint(
             "POST", f"/control/{name}", handler, summary=summary, body=body, reply=reply, access="cluster", **options
         )
 
-    routes = _Routes(router)
+    routes = _Routes(router, has_proxy)
     return [
         post("strategy", "Switch the strategy for new requests", StrategyBody),
         post("engines/add", "Add the servers behind a URL", AddBody),
@@ -85,14 +85,16 @@ def control_endpoints(router: Router) -> list[Endpoint]:
 
 
 class _Routes:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, has_proxy: bool) -> None:
+        self._router, self._has_proxy = router, has_proxy
 
     async def strategy(self, call: Call) -> FleetState:
         self._router.set_strategy(call.body.strategy)
         return await self._router.state()
 
     async def engines_add(self, call: Call) -> FleetState:
+        if call.body.kind == "upstream" and not self._has_proxy:
+            raise InvalidRequest("only `baton route` takes upstreams", "kind")
         self._router.add_engine(call.body.url, call.body.kind)
         await self._router.settle()
         return await self._router.state()
@@ -132,8 +134,7 @@ class _Routes:
         engines = self._with_model(body.model)
         with self._router.plan.alone("weight update"):
             await update_weights(engines, source, body.version, body.mode == "finish")
-        # After a request that was kept through the update, or a slow step, the router's own copy may be behind.
-        async with engines[0].watched():
+        async with engines[0].watched():  # asked afresh, since after a slow step the router's copy is behind
             status = await engines[0].link.status()
         return NewWeights(status.weight_version, status.fingerprint)
 
