@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import baton
-from baton.service import InvalidRequest
+from baton.service import InvalidRequest, mailbox
 
 
 def mark(request, name):
@@ -23,6 +23,7 @@ def gate(request):
 
 class Single(baton.Service):
     def setup(self, device):
+        mailbox._PATIENCE = 0.2  # in place of 5 s
         self.device = device
 
     def predict(self, request):

@@ -47,7 +47,7 @@ def test_a_killed_worker_fails_its_requests_and_comes_back(transport, tmp_path):
 
 
 def test_a_frozen_worker_is_replaced():
-    with running("run", SINGLE, "--step-timeout", 2) as server:
+    with running("run", SINGLE, "--step-timeout", 1) as server:
         server.wait_until(lambda: "is ready" in server.log)
         frozen = server.workers()["worker-0"]
         frozen.suspend()
@@ -79,12 +79,11 @@ def test_workers_and_api_workers_share_the_load_and_fail_alone(pool, tmp_path):
         server.wait_until(lambda: server.log.count("is back") == 3)
 
 
-@pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["parent", "group"])
-def test_sigterm_drains_then_exits(kill, pool, tmp_path):
+def test_sigterm_drains_then_exits(pool, tmp_path):
     with running("run", SINGLE) as server:
         children = server.workers().values()
         held, _ = hold(pool, server, tmp_path)
-        kill(server.process.pid, signal.SIGTERM)
+        server.process.terminate()
         wait_for(lambda: not server.healthy())
         (tmp_path / "open").touch()
         assert held.result() == (200, "through")

@@ -1,10 +1,14 @@
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
+from baton.request.errors import SetupError
+from baton.service import worker
+from baton.service.config import WorkerConfig
+from baton.workers import Context
 from tests.support.servers import run_baton, running, wait_for
 
 SERVICES = Path(__file__).with_name("services.py")
@@ -33,8 +37,8 @@ def single(transport):
 
 def test_the_flag_selects_the_transport(single, transport):
     single.wait_until(lambda: {"zmq": "over ZmqTransport", "queue": "over QueueTransport"}[transport] in single.log)
-    for worker in single.workers().values():
-        has_zmq = any("libzmq" in region.path for region in worker.memory_maps())
+    for child in single.workers().values():
+        has_zmq = any("libzmq" in region.path for region in child.memory_maps())
         assert has_zmq == (transport == "zmq")
 
 
@@ -109,7 +113,18 @@ def test_a_stalled_reader_is_cancelled_in_bounded_memory(tmp_path):
         with server.post_without_reading("/predict", {"do": "endless", "size": 100_000, "folder": str(tmp_path)}):
             wait_for((tmp_path / "closed").exists)
         assert int((tmp_path / "closed").read_text()) < 200
-        assert max(psutil.Process(worker.pid).memory_info().rss for worker in server.workers().values()) < 150e6
+        assert max(child.memory_info().rss for child in server.workers().values()) < 150e6
+
+
+def test_a_stalled_reader_gives_way_to_a_waiting_request(tmp_path):
+    with (
+        running("run", f"{SERVICES}:Single", "--stall-timeout", 600) as server,
+        server.open("/predict", {"do": "endless", "size": 100_000, "folder": str(tmp_path)}) as stalled,
+    ):
+        assert server.call("/predict", {"do": "echo", "value": 1}) == (200, 1)
+        *items, last = lines(stalled.read())
+    assert [item[0] for item in items] == list(range(len(items)))
+    assert "was not being read" in last["error"]["message"]
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +147,16 @@ def test_a_bad_request_does_not_sink_its_batch(batched):
 def test_batched_streams_end_one_by_one(batched):
     replies = together(batched, [{"n": n, "stream": True} for n in (0, 1, 5, 3)])
     assert [lines(text) for _, text in replies] == [[{"out": step} for step in range(n)] for n in (0, 1, 5, 3)]
+
+
+def test_streams_that_run_again_alone_can_still_be_cancelled(batched):
+    def first_line(n):
+        with batched.open("/predict", {"n": n, "stream": True}) as response:
+            return response.status, response.readline()
+
+    with ThreadPoolExecutor(4) as pool:
+        raised, *rest = pool.map(first_line, [13, 10**12, 10**12, 10**12])
+    assert (raised[0], rest) == (500, [(200, b'{"out":0}\n')] * 3)
 
 
 def test_a_batch_starts_after_its_timeout_and_must_come_back_whole():
@@ -165,10 +190,10 @@ def test_a_loop_sees_arrivals_cancellations_and_its_own_failure():
     ],
     ids=["file", "form", "name", "class", "method"],
 )
-def test_a_wrong_target_is_one_line(target, words):
-    result = run_baton("run", target, "--port", 0, "--device", "cpu")
-    [line] = result.stderr.splitlines()
-    assert result.returncode == 1 and words in line
+def test_a_wrong_target_is_named(target, words, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SetupError, match=words):
+        worker.run(WorkerConfig(target, "cpu", "zmq"), Context("worker-0", "unused"))
 
 
 def test_a_failed_setup_shows_its_traceback():

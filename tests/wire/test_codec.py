@@ -3,10 +3,12 @@ import datetime
 import decimal
 import enum
 import random
+import re
 import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import msgspec
@@ -180,6 +182,7 @@ def test_damage_is_named():
         ([header, frame[:-8]], "has 792 bytes, but the header says 800"),
         ([header, frame, frame], "frames that its header does not mention"),
         ([header.replace(b"numpy.array", b"nompy.array"), frame], "has not registered"),
+        ([encode(Colour.RED)[0].replace(b"Colour", b"Colorr")], "has not imported"),
         ([header.replace(b"<i8", b"|O8"), frame], "cannot decode"),
     ]:
         with pytest.raises(WireError, match=words):
@@ -214,3 +217,13 @@ print(tokens.token_ids, array.dtype, "torch" in sys.modules)
 """
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert output == "[1] bfloat16 False\n"
+
+
+def test_the_manuals_examples():
+    names = {}
+    for block in re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/transport.md").read_text(), re.S
+    ):
+        exec(block, names)
+    assert_same(names["value"], {"ids": np.arange(1000), "step": (1, 2)})
+    assert carried(names["Fraction"](1, 3)) * 3 == 1

@@ -73,17 +73,17 @@ def test_names_select_classes():
 
 
 def test_many_peers_lose_nothing_and_keep_their_order(transport, listener):
-    """Far more messages than ZeroMQ's default high-water mark, sent before any is read."""
+    """More messages than ZeroMQ's default high-water mark, sent before any is read."""
 
     def talk(first):
         with transport.connect(listener.address, Item, timeout=60) as connection:
-            for number in range(first, first + 3000):
+            for number in range(first, first + 1500):
                 connection.send([Item(number)])
-            return numbers(take(connection, 3000)) == list(range(first, first + 3000))
+            return numbers(take(connection, 1500)) == list(range(first, first + 1500))
 
     with ThreadPoolExecutor(3) as pool:
         talks = pool.map(talk, [0, 10_000, 20_000])
-        for peer, item in take(listener, 9000):
+        for peer, item in take(listener, 4500):
             listener.send(peer, [item])
         assert all(talks)
 

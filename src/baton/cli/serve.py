@@ -1,5 +1,8 @@
 """`baton serve`: this process starts engines and API workers, and watches them."""
 
+import ipaddress
+import logging
+import socket
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Literal
@@ -12,6 +15,8 @@ from baton.engine.config import EngineConfig
 from baton.request.commands import EngineInfo, Role
 from baton.request.errors import SetupError
 from baton.workers import Supervisor, Worker
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,9 @@ class EngineFlags:
     kv_tokens: Annotated[
         int | None, flag("Engine", "Size of each engine's KV cache. Default: from the free memory.", min=1)
     ] = None
-    step_tokens: Annotated[int | None, flag("Engine", "Most tokens in a step. Default: the backend's.", min=1)] = None
+    step_tokens: Annotated[
+        int | None, flag("Engine", "Prompt tokens in a step, besides one for each running request.", min=1)
+    ] = None
     max_running: Annotated[int, flag("Engine", "Requests that an engine runs at once.", min=1)] = 256
     max_waiting: Annotated[int, flag("Engine", "Requests that may wait in an engine; more get a 429.", min=0)] = 1024
     role: Annotated[Role, flag("Fleet", "What a router should use this server for.")] = "both"
@@ -75,9 +82,11 @@ def serve(
             model=model,
             transport=processes.transport,
             cluster_key=cluster_key(),
-            folder=None if ray else str(supervisor.folder),
+            folder=str(supervisor.folder),
             **asdict(engine),
         )
+        if config.cluster_key and not (config.advertise_host or ray):
+            config = replace(config, advertise_host=_own_host(listener))
         devices = _devices(engine, engines, on_ray=bool(ray))
         workers = [
             Worker(
@@ -110,6 +119,14 @@ def serve(
             announce(listener, http, _facts(info, engine, engines, strategy), *_first_request(info))
 
         serve_until_signal(supervisor, names, listener, http, on_ready)
+
+
+def _own_host(listener: socket.socket) -> str | None:
+    """Other hosts can send KV to where they send HTTP, if that is one address."""
+    host = ipaddress.ip_address(listener.getsockname()[0])
+    if host.is_unspecified:
+        log.warning("other hosts cannot send KV here until --advertise-host says where this one is")
+    return None if host.is_unspecified or host.is_loopback else str(host)
 
 
 def _devices(flags: EngineFlags, engines: int, on_ray: bool) -> Sequence[str | None]:

@@ -78,10 +78,6 @@ class Mailbox:
             return list(self._taken.values())
 
     @property
-    def idle(self) -> bool:
-        return not self._taken
-
-    @property
     def finished(self) -> bool:
         return self._context.stopping and not self._listener.peers
 

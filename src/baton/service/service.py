@@ -84,7 +84,7 @@ class Predictor:
                 else:
                     self._put(requests[0], item, more=True)
                 mailbox.pace()
-                if mailbox.idle:
+                if requests[0]._done and all(request._done for request in requests):
                     break
         for request in requests:
             mailbox.finish(request)

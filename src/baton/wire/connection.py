@@ -26,14 +26,15 @@ class Connection(Generic[T]):
         self._welcome_by = math.inf if timeout is None else time.monotonic() + timeout
         self._lost: str | None = None
         self._closed = False
+        self._drained = False  # the socket was empty and nothing was sent since, so its descriptors can be trusted
         self.address = socket.address
         self.descriptors = socket.descriptors
         self.established = False
-        self._session.tell(Hello(VERSION, terms.token))
+        self._session.tell(Hello(VERSION, terms.token, terms.credit_step))
 
     @property
     def backlog(self) -> int:
-        """Bytes sent that the listener has not read, to within 64 KiB. `receive` keeps it up to date."""
+        """Bytes sent that the listener has not read, to within 1 MiB. `receive` keeps it up to date."""
         return self._session.backlog
 
     @property
@@ -46,6 +47,7 @@ class Connection(Generic[T]):
         Large arrays are not copied, so leave them unchanged until the listener has answered.
         """
         self._check()
+        self._drained = False
         self._session.send(items)
 
     def send(self, items: Sequence[object]) -> None:
@@ -70,7 +72,7 @@ class Connection(Generic[T]):
             wait([self], seconds)
 
     def due(self) -> float:
-        return 0.0 if self._lost or self._socket.pending() else self._welcome_by
+        return 0.0 if self._lost or (not self._drained and self._socket.pending()) else self._welcome_by
 
     def close(self) -> None:
         if not self._closed:
@@ -95,8 +97,10 @@ class Connection(Generic[T]):
                 self._session.tell(goodbye)
 
     def _pump(self) -> None:
+        self._drained = False
         for _ in range(_BURST):
             if self._lost or (message := self._socket.receive()) is None:
+                self._drained = True
                 break
             try:
                 self._read(message[1])
@@ -107,7 +111,7 @@ class Connection(Generic[T]):
 
     def _read(self, frames: list[Frame]) -> None:
         if not frames:
-            self._end("the other end is gone" if self.established else "it hung up; is the cluster key the same?")
+            self._end("the other end is gone" if self.established else "it died, or has another cluster key")
         elif (control := self._session.control(frames)) is None:
             self._inbox += self._session.items(frames)
         elif isinstance(control, Welcome):

@@ -8,13 +8,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
 from baton.wire.errors import WireError
-
-T = TypeVar("T")
 
 
 class Boxed:
@@ -94,18 +92,19 @@ def _remember(cls: type) -> str:
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for cls in type.__subclasses__(base):
+    children: list[type] = base.__subclasses__()
+    for cls in children:
         yield cls
         yield from _subclasses(cls)
 
 
-def _find(base: type[T], name: str) -> type[T]:
+def _find(base: type, name: str) -> Any:
     """Only among the classes that exist here: a message never causes an import of its choice."""
-    cls: type | None = _KNOWN.get(name) or next((cls for cls in _subclasses(base) if _full_name(cls) == name), None)
-    if cls is None or not issubclass(cls, base):
+    if name not in _KNOWN:
+        _KNOWN.update((name, cls) for cls in _subclasses(base) if _full_name(cls) == name)
+    if not issubclass(_KNOWN.get(name, object), base):
         raise WireError(f"the message holds a {name!r:.100}, which this process has not imported")
-    _KNOWN[name] = cls
-    return cls
+    return _KNOWN[name]
 
 
 def _dump_int(value: int) -> bytes:

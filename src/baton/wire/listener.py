@@ -77,7 +77,7 @@ class Listener(Generic[T]):
             session.send(items)
 
     def backlog(self, peer: Peer) -> int:
-        """Bytes sent that the peer has not read, to within 64 KiB. `receive` keeps it up to date."""
+        """Bytes sent that the peer has not read, to within 1 MiB. `receive` keeps it up to date."""
         return session.backlog if (session := self._sessions.get(peer)) else 0
 
     def drop(self, peer: Peer, reason: str) -> None:
@@ -139,4 +139,4 @@ class Listener(Generic[T]):
             session.tell(Goodbye("its cluster key is not the listener's"))
         else:
             self._sessions[peer] = session
-            session.tell(Welcome())
+            session.tell(Welcome(self._terms.credit_step))

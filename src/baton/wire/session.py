@@ -17,17 +17,17 @@ from baton.wire.errors import WireError
 from baton.wire.sockets import Peer, Socket
 
 VERSION = 1
-CREDIT_BYTES = 64 * 1024  # credit goes back once this much has been read
 _CONTROL = b"\xc1"  # starts a control message: msgpack never uses this byte
 
 
 class Hello(Struct, array_like=True, tag=True):
     version: int
     token: bytes
+    credit_step: int  # send credit each time that this many bytes have been read
 
 
 class Welcome(Struct, array_like=True, tag=True):
-    pass
+    credit_step: int
 
 
 class Credit(Struct, array_like=True, tag=True):
@@ -49,13 +49,17 @@ class Terms:
     max_backlog: int
     max_message: int
 
+    @property
+    def credit_step(self) -> int:
+        return min(self.max_backlog // 16, 1 << 20)
+
 
 class Session:
     """One end's account of one connection."""
 
     def __init__(self, socket: Socket, peer: Peer, terms: Terms) -> None:
         self._socket, self._peer, self._terms = socket, peer, terms
-        self._owed = 0
+        self._owed = self._credit_step = 0
         self.backlog = 0
 
     def send(self, items: Sequence[object]) -> None:
@@ -76,11 +80,13 @@ class Session:
             raise WireError(f"cannot decode the message: {error}") from error
         if isinstance(control, Credit):
             self.backlog -= control.size
+        elif isinstance(control, Hello | Welcome):
+            self._credit_step = control.credit_step
         return control
 
     def items(self, frames: list[Frame]) -> Sequence[Any]:
         self._owed += self._checked_size(frames)
-        if self._owed >= CREDIT_BYTES:
+        if self._owed >= self._credit_step:
             self.tell(Credit(self._owed))
             self._owed = 0
         return self._terms.codec.decode(frames)

@@ -13,7 +13,7 @@ from baton.wire.codec import Codec
 from baton.wire.connection import AsyncConnection, Connection
 from baton.wire.errors import PeerLost
 from baton.wire.listener import Listener
-from baton.wire.session import CREDIT_BYTES, Terms
+from baton.wire.session import Terms
 from baton.wire.sockets import Socket
 
 TransportName = Literal["zmq", "queue"]
@@ -39,8 +39,6 @@ class Transport(ABC):
     def __init__(
         self, key: str | None = None, encrypt: bool = True, max_backlog: int = 64 << 20, max_message: int = 4 << 30
     ) -> None:
-        if max_backlog < CREDIT_BYTES:
-            raise ValueError(f"max_backlog must be at least {CREDIT_BYTES}")
         self._key, self._encrypt = key, encrypt
         self._max_backlog, self._max_message = max_backlog, max_message
 

@@ -73,6 +73,7 @@ def _resolve(address: str) -> tuple[str, bool]:
 
 def _create(context: zmq.Context[Any], kind: int, options: dict[int, Any]) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = context.socket(kind)
+    socket.copy_threshold = 512 << 10  # below this, a copy costs less than waking the thread that tracks buffers
     for option, value in options.items():
         socket.set(option, value)
     return socket
@@ -83,7 +84,6 @@ def _readable(socket: zmq.Socket[bytes]) -> bool:
 
 
 def _write(socket: zmq.Socket[bytes], frames: Sequence[Frame]) -> None:
-    # With copy=False pyzmq still copies frames under 64 KiB, where that is quicker.
     for frame in frames[:-1]:
         _send(socket, frame, _MORE, False)
     _send(socket, frames[-1], _NOBLOCK, False)
@@ -151,14 +151,14 @@ class _Dealer(Socket):
             _write(self._socket, frames)
 
     def receive(self) -> tuple[Peer, list[Frame]] | None:
-        gone = _readable(self._monitor)  # looked at first, so that no last message slips in between
-        if _readable(self._socket):
-            self._heard = True
-            return b"", _read(self._socket)
-        if gone:
-            self._heard = False
-            return b"", []
-        return None
+        if not _readable(self._socket):
+            if not _readable(self._monitor):
+                return None
+            if not _readable(self._socket):  # again, because a last message may have slipped in between
+                self._heard = False
+                return b"", []
+        self._heard = True
+        return b"", _read(self._socket)
 
     def pending(self) -> bool:
         return _readable(self._socket) or _readable(self._monitor)

@@ -199,14 +199,13 @@ class Supervisor:
 
     def _bury(self, post: _Post, life: _Life, reason: str) -> None:
         post.life = None
+        if self._signals and life.failure is None:  # a signal to the whole group reached it too
+            post.start_at = math.inf
         if post.start_at == math.inf:
             return
         if not post.proven:
             post.start_at = math.inf
             raise SetupError(reason)
-        if self._signals and life.failure is None:  # a signal to the whole group reached it too
-            post.start_at = math.inf
-            return
         if post.worker.restart:
             if life.ready_at is not None and self._clock - life.ready_at > _SETTLED:
                 post.delay = _FIRST_DELAY
