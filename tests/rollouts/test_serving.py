@@ -38,7 +38,7 @@ def sample(queue, server):
 
 def test_each_row_is_what_its_seed_gives_over_http(queue, server, tmp_path):
     messages = [{"role": "user", "content": "héllo\u2028there"}]
-    lines = [{"prompt": "one", "answer": 1}, {"messages": messages}, {"prompt": [5, 6]}, "one"]
+    lines = [{"prompt": "one", "answer": 1}, {"messages": messages}, {"prompt": [5, 6], "level": float("nan")}, "one"]
     path = tmp_path / "prompts.jsonl"
     path.write_bytes("\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines).encode("utf-8-sig"))
     assert fill(queue, "p", path, engines=server.url, n=3, seed=7, max_tokens=5) == (4, 0, 4)
@@ -88,7 +88,8 @@ def test_a_killed_fill_goes_on_without_duplicates_even_of_cleared_rows(server, t
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"prompt": "unfinished', "truncated"),
+        (b'{"prompt": "unfinished', "Unterminated string"),
+        (b'"half \\ud800"', "surrogates"),
         (b'{"question": "x"}', r"the keys \['question'\]"),
         (b'{"prompt": 3}', "but found 3"),
         (b'{"prompt": ""}', "empty"),

@@ -75,6 +75,17 @@ def test_a_batch_is_the_callers_own_memory(queue):
     assert not queue.get("p")["x"].any()
 
 
+def test_a_large_batchs_memory_serves_again_only_when_no_view_of_it_is_left(queue):
+    ones, twos = (queue.put("p", {"x": torch.full((1, 32 << 20), value, dtype=torch.uint8)}) for value in (1, 2))
+    view = queue.get("p", ones)["x"][0, :8].numpy()[2:]
+    second = queue.get("p", twos)["x"]
+    assert view.tolist() == [1] * 6
+    place = second.data_ptr()
+    del second
+    third = queue.get("p", ones)["x"]
+    assert third.data_ptr() == place and third.max() == 1
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_data_loader_sees_each_row_once(queue, workers):
     queue.put("p", {"x": torch.arange(22)})

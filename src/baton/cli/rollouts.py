@@ -20,9 +20,6 @@ app = typer.Typer(no_args_is_help=True, help="Stream samples from engines to tra
 
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _LOG_SECONDS = 5
-# Fresh 4 KiB pages cost a unit more than receiving the bytes that fill them, so glibc is to use one heap of huge ones.
-_MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 << 20, "top_pad": 16 << 20}
-_UNIT_ENV = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 TrustedNetwork = Annotated[bool, flag("Queue", "Authenticate other hosts, but do not encrypt.", "--trusted-network")]
 
@@ -47,6 +44,7 @@ def serve(
       baton rollouts serve --units 2 --capacity 8GiB
       BATON_CLUSTER_KEY=SECRET baton rollouts serve --host 0.0.0.0 --units 8 --ray auto
     """
+    from baton.rollouts.heap import UNIT_ENV
     from baton.rollouts.ledger import Capacity
     from baton.rollouts.ledger_server import LedgerConfig
     from baton.rollouts.unit_server import UnitConfig
@@ -69,7 +67,7 @@ def serve(
         unit = UnitConfig(address, host if beside_ledger else None, key, encrypt)
         target = "baton.rollouts.unit_server:run_unit"
         names = [f"unit-{index}" for index in range(units)]
-        supervisor.start([Worker(name, target, unit, on_ray=True, env=_UNIT_ENV) for name in names])
+        supervisor.start([Worker(name, target, unit, on_ray=True, env=UNIT_ENV) for name in names])
         supervisor.wait_ready()
         room = f"a capacity of {limit.size:,} bytes" if limit else "no capacity limit"
         print(f"The queue is ready at {address}, with {units} storage unit{'s' * (units > 1)} and {room}", flush=True)

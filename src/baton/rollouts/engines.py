@@ -11,7 +11,6 @@ import aiohttp
 
 from baton.request.errors import BatonError, InvalidRequest, Problem, SetupError, Unavailable
 from baton.rollouts import background
-from baton.router.addresses import normalize_url
 from baton.wire import encode
 
 Mode = Literal["finish", "keep"]
@@ -27,7 +26,7 @@ class Engines:
     """
 
     def __init__(self, url: str = "http://127.0.0.1:8000", key: str | None = None) -> None:
-        self.url = normalize_url(url)
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._key = key or os.environ.get("BATON_CLUSTER_KEY")
         if not self._key:
             raise SetupError("controlling engines needs the server's BATON_CLUSTER_KEY; set it here and there")

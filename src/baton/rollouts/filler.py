@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from baton.frontend import Choice, Conversation, Frontend, Frontends, Options
-from baton.request.errors import InvalidRequest, Unavailable
+from baton.frontend import Choice, Conversation, Frontend, Options
+from baton.frontend.remote import remote_frontend
+from baton.request.errors import InvalidRequest
 from baton.rollouts import background
 from baton.rollouts.client import Queue
 from baton.rollouts.prompts import Entry, read_prompts
 from baton.rollouts.session import Session
-from baton.router import Router, RouterSettings
-
-_CONNECT_SECONDS = 15
 
 
 class Filled(NamedTuple):
@@ -57,9 +55,7 @@ def fill(
     options = Options.of(**{**sampling, "n": n, "seed": seed, "logprobs": 0})
     jobs = list(_jobs(read_prompts(prompts), n, seed))
     urls = [engines] if isinstance(engines, str) else list(engines)
-    settings = RouterSettings(
-        api_key=api_key or os.environ.get("BATON_API_KEY"), cluster_key=os.environ.get("BATON_CLUSTER_KEY")
-    )
+    keys = api_key or os.environ.get("BATON_API_KEY"), os.environ.get("BATON_CLUSTER_KEY")
 
     async def run(session: Session) -> Filled:
         known = await session.tokens(partition)
@@ -75,8 +71,7 @@ def fill(
                 on_progress(filled)
 
         if pending:
-            async with Router(settings) as router:
-                frontend = await _frontend(router, urls, model)
+            async with remote_frontend(urls, model, *keys) as frontend:
                 await _all([work(frontend) for _ in range(min(len(pending), max(1, concurrency // n)))])
         return filled
 
@@ -95,17 +90,6 @@ def _jobs(entries: list[Entry], n: int, seed: int) -> Iterator[_Job]:
 
 def _seed(job: _Job, sample: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{job.token}:{sample}".encode(), digest_size=8).digest()) >> 1
-
-
-async def _frontend(router: Router, urls: list[str], model: str | None) -> Frontend:
-    for url in urls:
-        router.add_engine(url)
-    try:
-        await asyncio.wait_for(router.ready(), _CONNECT_SECONDS)
-    except TimeoutError:
-        reasons = "".join(f"; {member.trouble}" for member in router.fleet.members.values())
-        raise Unavailable(f"no engine is in service at {', '.join(urls)}{reasons}") from None
-    return await Frontends(router).get(model)
 
 
 async def _sample(frontend: Frontend, job: _Job, options: Options) -> dict[str, Any]:

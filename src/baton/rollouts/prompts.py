@@ -38,13 +38,21 @@ def read_prompts(source: str | os.PathLike[str] | Iterable[Any]) -> list[Entry]:
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         where = f"{source}, line {number}"
         if content := line.lstrip("\ufeff").strip():  # joined files have a BOM in the middle
-            try:
-                entries.append(_entry(msgspec.json.decode(content), where))
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise InvalidRequest(f"{where}: {error}; each line must be one whole JSON value") from None
+            entries.append(_entry(_parse(content, where), where))
     if not entries:
         raise InvalidRequest(f"{source} has no prompts")
     return entries
+
+
+def _parse(line: str, where: str) -> Any:
+    try:
+        value = json.loads(line)  # unlike msgspec it reads NaN, which Python and pandas write
+        msgspec.json.encode(value)  # refuses half of a surrogate pair
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"{where}: {error.msg} (column {error.colno}); a line must be one JSON value") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{where}: {error}") from None
+    return value
 
 
 def _entry(value: Any, where: str) -> Entry:

@@ -1,10 +1,13 @@
 """A storage unit's process. Clients write and read; the ledger says what to drop."""
 
+import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
 
 from baton.request.errors import BatonError, InvalidRequest, SetupError
+from baton.rollouts.heap import KEEP_SECONDS, return_free_memory
 from baton.rollouts.messages import Data, Done, Drop, Dropped, Failed, Greeted, Join, Read, Reply, Write
 from baton.rollouts.store import Store
 from baton.wire import Lost, PeerLost, create_transport, wait
@@ -28,6 +31,7 @@ def run_unit(config: UnitConfig, context: Context) -> None:
     ):
         context.on_stop(clients.wake)
         ledger.post([(0, Join(clients.address))])
+        return_at = math.inf
         while not context.stopping:
             context.beat()
             try:
@@ -41,9 +45,13 @@ def run_unit(config: UnitConfig, context: Context) -> None:
                 else:
                     _drop(store, order)
                     ledger.post([(number, Dropped())])
+                    return_at = time.monotonic() + KEEP_SECONDS
             for peer, item in clients.receive(0):
                 if not isinstance(item, Lost):
                     clients.send(peer, [(item[0], _answer(store, item[1]))])
+            if time.monotonic() > return_at:
+                return_free_memory()
+                return_at = math.inf
             wait([clients, ledger], 0.5)
 
 

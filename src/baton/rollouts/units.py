@@ -4,9 +4,8 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
-import numpy as np
-
 from baton.rollouts.channel import Channel
+from baton.rollouts.heap import Buffers
 from baton.rollouts.messages import Data, Done, Placement, Read, Run, Write
 from baton.rollouts.store import Bytes
 from baton.wire import PeerLost, Transport
@@ -31,8 +30,7 @@ class Units:
         self._channels: dict[str, Channel] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._room = asyncio.Semaphore(_MOST_UNDER_WAY)
-        # Once glibc has freed a block this large, it reuses the memory of replies instead of faulting in new pages.
-        np.empty(6 * _MESSAGE_BYTES, np.uint8)
+        self._buffers = Buffers()
 
     async def write(self, placed: Iterable[tuple[Placement, Bytes]]) -> None:
         await self._move(((place.unit, (place.block, 0, data)) for place, data in placed), _write)
@@ -42,7 +40,7 @@ class Units:
         buffers, pieces = [], []
         for runs in columns:
             sizes = [sum(run.column.sizes) for run in runs]
-            buffer, at = np.empty(sum(sizes), np.uint8), 0
+            buffer, at = self._buffers.get(sum(sizes)), 0
             for run, size in zip(runs, sizes, strict=True):
                 pieces.append((run.unit, (run.block, run.begin, buffer[at : at + size])))
                 at += size

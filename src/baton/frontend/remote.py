@@ -1,0 +1,26 @@
+"""A front end in this process, over Baton servers elsewhere."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+from baton.frontend.frontend import Frontend, Frontends
+from baton.request.errors import Unavailable
+from baton.router import Router, RouterSettings
+
+_CONNECT_SECONDS = 15
+
+
+@contextlib.asynccontextmanager
+async def remote_frontend(
+    urls: Sequence[str], model: str | None, api_key: str | None, cluster_key: str | None
+) -> AsyncIterator[Frontend]:
+    async with Router(RouterSettings(api_key=api_key, cluster_key=cluster_key)) as router:
+        for url in urls:
+            router.add_engine(url)
+        try:
+            await asyncio.wait_for(router.ready(), _CONNECT_SECONDS)
+        except TimeoutError:
+            reasons = "".join(f"; {member.trouble}" for member in router.fleet.members.values())
+            raise Unavailable(f"no engine is in service at {', '.join(urls)}{reasons}") from None
+        yield await Frontends(router).get(model)
