@@ -104,3 +104,10 @@ def test_replies_match_openais_schemas():
         )
         for event in stream.split("\n\n")[:-2]:
             check(json.loads(event[6:]), "CreateChatCompletionStreamResponse")
+
+
+def test_the_manuals_example_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    code = page.split("```python\n")[1].split("```")[0]
+    exec(code.replace("http://127.0.0.1:8000", smollm_server().url), {})
+    assert len(capsys.readouterr().out.split()) >= 3

@@ -22,7 +22,7 @@ def openapi_endpoint(endpoints: Sequence[Endpoint], settings: HttpSettings) -> E
     async def openapi(call: Call) -> dict[str, Any]:
         return document()
 
-    itself = Endpoint("GET", "/openapi.json", openapi, summary="This description", access="public")
+    itself = Endpoint("GET", "/openapi.json", openapi, summary="This description", access="public", quiet=True)
     return itself
 
 
