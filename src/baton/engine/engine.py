@@ -17,6 +17,7 @@ from baton.engine.handoff.sender import Send
 from baton.engine.intake import Intake
 from baton.engine.jobs import Job, Jobs
 from baton.engine.model import describe, fingerprint
+from baton.engine.pace import FIRST_STEP_TOKENS, paced
 from baton.engine.pool import PagePool
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
@@ -41,7 +42,8 @@ class Engine:
             self._runner = Runner(backend, self.weights.network, self._pool.size, self.info.vocab_size)
         except (MemoryError, OSError):
             raise SetupError(f"there is no memory for {self.info.kv_tokens} tokens; lower --kv-tokens") from None
-        self.scheduler = Scheduler[Job](self._pool, config.step_tokens or backend.step_tokens, config.max_running)
+        self._paces = config.step_tokens is None
+        self.scheduler = Scheduler[Job](self._pool, config.step_tokens or FIRST_STEP_TOKENS, config.max_running)
         self.jobs = Jobs(self.scheduler)
         self.intake = Intake(self.jobs, self.info, config.max_running + config.max_waiting, wake)
         self.sender, self.receiver = open_handoff(config, folder, self.jobs, self._runner)
@@ -56,6 +58,9 @@ class Engine:
         outcomes = self._runner.run(plan)
         self.scheduler.commit(plan)
         self._steps += 1
+        if self._paces:
+            size, seconds = sum(end - start for _, start, end in plan.work), time.monotonic() - began
+            self.scheduler.step_tokens = paced(self.scheduler.step_tokens, self._backend.step_tokens, size, seconds)
         for (job, _, _), drawn in zip(plan.work, outcomes, strict=True):
             if isinstance(job, Generation):
                 try:

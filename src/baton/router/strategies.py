@@ -30,7 +30,7 @@ async def round_robin(request: Request, pool: Pool) -> Events:
 
 async def cache_aware(request: Request, pool: Pool) -> Events:
     """Follow the longest cached prefix. If its engine is hot, copy the prefix to an idler one."""
-    idlest = min((engine.load for engine in pool.engines), default=0)
+    idlest = min((engine.load for engine in pool.engines_for("any")), default=0)
 
     def cost(engine: Engine) -> tuple[bool, int]:
         # Matches count in quarters of the prompt: a chat template's few common tokens attract nobody.
