@@ -36,10 +36,9 @@ double memory_rate() {
   std::fill_n(data, 1 << 30, 1);
   return best_rate(share, [&](int thread) {
     long seen = 0;
-    for (const char *line = &data[thread * share], *end = line + share; line < end; line += 64) {
-      __builtin_prefetch(line + 2048);
-      seen += *line;
-    }
+    const size_t half = share / 2 - 4544;  // two streams, out of step, are the fastest way to read
+    for (const char *line = &data[thread * share], *end = line + half; line < end; line += 64)
+      seen += *line + line[half];
     asm volatile("" : : "r"(seen));
   });
 }

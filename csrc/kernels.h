@@ -38,6 +38,16 @@ static constexpr size_t group_bytes(Format format) {
   return value_bytes(format) + (is_float(format) ? 0 : format == Format::kInt8 ? 1 : 2) * kLanes * sizeof(Half);
 }
 
+// Even groups lie in one plane and odd groups in a second, each [panel][group / 2]. A core that follows
+// two streams reads memory 10% faster than one that follows one (Zen 3; three gain no more, six lose).
+static constexpr size_t panel_bytes_in_plane(Format format, int groups) {
+  return (groups + 1) / 2 * group_bytes(format);
+}
+
+static constexpr size_t group_offset(Format format, size_t plane_bytes, size_t group) {
+  return group % 2 * plane_bytes + group / 2 * group_bytes(format);
+}
+
 // A token's activations are prepared once for the format that they meet:
 //   floats   float[32 * groups]
 //   int8     int16[32 * groups], float sum[groups], float scale
@@ -58,7 +68,8 @@ static constexpr size_t prepared_bytes(Format format, int groups) {
 struct PanelProduct {
   Format format;
   int groups, tokens, lanes;
-  const char* panel;
+  const char* panel;  // its first group
+  size_t plane_bytes;
   const char* prepared;
   const float* bias;      // or null
   const float* residual;  // or null

@@ -62,6 +62,7 @@ void Matrix::multiply(Machine& machine, const float* x, int tokens, const float*
           .tokens = std::min(block, tokens - token),
           .lanes = std::min(kLanes, part.rows - panel * kLanes),
           .panel = part.group(panel, 0),
+          .plane_bytes = part.plane_bytes(),
           .prepared = prepared + token * row_bytes,
           .bias = bias_.empty() ? nullptr : bias_.data() + row,
           .residual = residual ? residual + at : nullptr,

@@ -30,8 +30,10 @@ template <Format kFormat, class Element>
 void pack_floats(const FloatWeights& weights, const Panels& panels, int panel) {
   for (int lane = 0; lane < std::min(kLanes, weights.rows - panel * kLanes); lane++) {
     const Element* row = static_cast<const Element*>(weights.data) + size_t(panel * kLanes + lane) * weights.columns;
-    auto* out = reinterpret_cast<Element*>(panels.group(panel, 0));  // float groups have no gaps between them
-    for (int column = 0; column < weights.columns; column++) out[place(kFormat, lane, column)] = row[column];
+    for (int g = 0; g < panels.groups; g++, row += kGroup) {
+      auto* out = reinterpret_cast<Element*>(panels.group(panel, g));
+      for (int c = 0; c < std::min(kGroup, weights.columns - g * kGroup); c++) out[place(kFormat, lane, c)] = row[c];
+    }
   }
 }
 
@@ -101,7 +103,7 @@ void quantize(Machine& machine, const FloatWeights& weights, int bits, uint8_t* 
 Panels::Panels(Machine& machine, const FloatWeights& weights)
     : format(weights.format), rows(weights.rows), columns(weights.columns), groups(groups_for(columns)) {
   require(rows > 0 && columns > 0 && is_float(format), "weights must be a non-empty float matrix");
-  data = weight_memory(size_t(count()) * groups * group_bytes(format));
+  data = weight_memory(2 * plane_bytes());
   const auto pack = format == Format::kFloat32   ? pack_floats<Format::kFloat32, float>
                     : format == Format::kFloat16 ? pack_floats<Format::kFloat16, uint16_t>
                                                  : pack_floats<Format::kBfloat16, uint16_t>;
@@ -118,7 +120,7 @@ Panels::Panels(Machine& machine, const QuantizedWeights& weights) : rows(weights
   groups = order.size() / kGroup;
   bool in_order = order.size() == size_t(columns);
   for (int column = 0; in_order && column < columns; column++) in_order = order[column] == column;
-  data = weight_memory(size_t(count()) * groups * group_bytes(format));
+  data = weight_memory(2 * plane_bytes());
 
   machine.pool.run(rows, kLanes, [&](int row) {
     const uint8_t* source = weights.values + size_t(row) * columns;

@@ -33,8 +33,9 @@ struct Panels {
   Panels(Machine&, const QuantizedWeights&);
 
   int count() const { return (rows + kLanes - 1) / kLanes; }
+  size_t plane_bytes() const { return count() * panel_bytes_in_plane(format, groups); }
   char* group(int panel, int index) const {
-    return data.get() + (size_t(panel) * groups + index) * group_bytes(format);
+    return data.get() + panel * panel_bytes_in_plane(format, groups) + group_offset(format, plane_bytes(), index);
   }
   void add_row_to(int row, float* out) const;
 

@@ -48,14 +48,12 @@ void prepare(Format format, const float* x, int groups, char* prepared) {
   }
 }
 
-// Asks for the weights that come next, a little with each group, so that memory and arithmetic overlap.
-struct Prefetcher {
-  const char* next;
-  size_t step;
+// With each group, asks for a few of the weights that come later, so that memory and arithmetic overlap.
+struct Prefetch {
+  size_t ahead, bytes;
 
-  INLINE void advance() {
-    for (size_t line = 0; line < step; line += 64) __builtin_prefetch(next + line);
-    next += step;
+  INLINE void after(const char* group) const {
+    for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(group + ahead + line);
   }
 };
 
@@ -127,15 +125,15 @@ INLINE void add_int4_group(const char* group, const char* x, size_t stride, Lane
 }
 
 template <Format kFormat, int kRows>
-__attribute__((noinline)) void multiply_rows(const PanelProduct& job, int first, Prefetcher prefetcher) {
+__attribute__((noinline)) void multiply_rows(const PanelProduct& job, int first, Prefetch prefetch) {
   const size_t stride = prepared_bytes(kFormat, job.groups);
   const char* x = job.prepared + first * stride;
   const char* word_sums = x + job.groups * kGroup * sizeof(int16_t);
   Lanes sums[kRows];
   UNROLLED for (int r = 0; r < kRows; r++) sums[r] = 0.0f;
   for (int g = 0; g < job.groups; g++) {
-    const char* group = job.panel + g * group_bytes(kFormat);
-    prefetcher.advance();
+    const char* group = job.panel + group_offset(kFormat, job.plane_bytes, g);
+    prefetch.after(group);
     if constexpr (is_float(kFormat)) {
       add_float_group<kFormat>(group, x + g * kGroup * sizeof(float), stride, sums);
     } else if constexpr (kFormat == Format::kInt4) {
@@ -163,12 +161,12 @@ void multiply_as(const PanelProduct& job) {
   constexpr int kRows = is_float(kFormat) ? kFloatRows : kIntegerRows;
   const int passes = (job.tokens + kRows - 1) / kRows;
   // One pass reads just ahead of itself. Several passes share the fetching of the next panel.
-  Prefetcher prefetcher{job.panel + (passes == 1 ? 2048 : job.groups * group_bytes(kFormat)),
-                        (group_bytes(kFormat) + passes - 1) / passes};
+  Prefetch prefetch{passes == 1 ? 768 : panel_bytes_in_plane(kFormat, job.groups),
+                    (group_bytes(kFormat) + passes - 1) / passes};
   for (int pass = 0, first = 0; pass < passes; pass++) {
     const int rows = (job.tokens - first) / (passes - pass);
-    with_count<kRows>(rows, [&](auto count) { multiply_rows<kFormat, count.value>(job, first, prefetcher); });
-    prefetcher.next += job.groups * prefetcher.step;
+    with_count<kRows>(rows, [&](auto count) { multiply_rows<kFormat, count.value>(job, first, prefetch); });
+    prefetch.ahead += prefetch.bytes;
     first += rows;
   }
 }
