@@ -236,7 +236,7 @@ def main() -> int:
     if options.device != "cpu" and not torch.cuda.is_available():
         parser.error("torch sees no GPU; try --tiny --device cpu")
     shape, bits = TINY if options.tiny else LLAMA_8B, {"int8": 8, "int4": 4}.get(options.quantize)
-    backend = TorchBackend(options.quantize, options.device)
+    backend = TorchBackend(options.quantize, options.device, threads=1 if options.tiny else None)
     print(backend.identity)
     passed = check(shape, backend, bits)
     report(shape, backend, bits)

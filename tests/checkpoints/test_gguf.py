@@ -139,6 +139,7 @@ def test_sentencepiece_tokenizer(tmp_path):
     encoded = tokenizer.encode("abc abé</s>")
     assert encoded.tokens == ["<s>", "▁abc", "▁", "ab", "<0xC3>", "<0xA9>", "</s>"]
     assert tokenizer.decode(encoded.ids) == "abc abé"
+    assert tokenizer.encode(" abc").tokens == ["<s>", "▁", "▁abc"]
 
 
 @pytest.fixture

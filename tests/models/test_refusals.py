@@ -32,6 +32,7 @@ def load_with(folder, change):
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_theta": float("inf")}, "rope_theta"),
         ({"hidden_act": "relu2"}, "relu2"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),

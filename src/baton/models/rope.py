@@ -25,7 +25,7 @@ class _Spellings(Struct):
 class _Parameters(Struct):
     original_max_position_embeddings: Count
     rope_type: str
-    rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
+    rope_theta: Annotated[float, Meta(gt=1, lt=1e30)] = 10000.0
     partial_rotary_factor: float = 1.0
     factor: Positive | None = None
     low_freq_factor: Positive | None = None

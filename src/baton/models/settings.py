@@ -8,7 +8,7 @@ from baton.backends.ops import Activation
 from baton.request.errors import SetupError
 
 Count = Annotated[int, Meta(gt=0)]
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

@@ -113,7 +113,8 @@ def _sentencepiece(given: _Vocabulary, ids: dict[str, int]) -> dict[str, Any]:
     cuts = ((piece[:cut], piece[cut:]) for _, piece in best_first for cut in range(1, len(piece)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
     model = {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True, "fuse_unk": True}
-    prepend = "first" if given.add_space_prefix else "never"
+    prefix = [{"type": "Prepend", "prepend": _SPACE}] if given.add_space_prefix else []
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
     decoders: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
         {"type": "ByteFallback"},
@@ -121,7 +122,7 @@ def _sentencepiece(given: _Vocabulary, ids: dict[str, int]) -> dict[str, Any]:
         {"type": "Strip", "content": " ", "start": int(given.add_space_prefix), "stop": 0},
     ]
     return {
-        "pre_tokenizer": {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": prepend, "split": False},
+        "normalizer": {"type": "Sequence", "normalizers": [*prefix, spaces]},
         "model": model | {"unk_token": given.text(given.unknown_token_id or 0)},
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
