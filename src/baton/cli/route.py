@@ -97,11 +97,16 @@ async def _serve(
     from baton.api.fleet import fleet_endpoints
     from baton.api.fleet.proxy import with_upstreams
     from baton.api.openai import llm_endpoints
+    from baton.api.page import page_endpoints
     from baton.api.server import serve
     from baton.frontend import Frontends, parse_defaults
 
     frontends, stop = Frontends(router, parse_defaults(defaults)), asyncio.Event()
-    endpoints = [*with_upstreams(llm_endpoints(frontends), router), *fleet_endpoints(frontends, has_proxy=True)]
+    endpoints = [
+        *with_upstreams(llm_endpoints(frontends), router),
+        *fleet_endpoints(frontends, has_proxy=True),
+        *page_endpoints(),
+    ]
     app = create_app(endpoints, http.settings())
 
     def on_signal() -> None:

@@ -8,6 +8,7 @@ from baton.api.app import create_app
 from baton.api.endpoint import Call, Endpoint
 from baton.api.fleet import fleet_endpoints
 from baton.api.openai import llm_endpoints
+from baton.api.page import page_endpoints
 from baton.api.server import serve
 from baton.api.settings import HttpSettings
 from baton.frontend import Frontends, parse_defaults
@@ -35,7 +36,7 @@ def run(config: dict[str, Any], context: Context) -> None:
             for name, address in config["engines"].items():
                 router.add_local(name, transport, address)
             frontends = Frontends(router, defaults)
-            endpoints = [*llm_endpoints(frontends), *fleet_endpoints(frontends)]
+            endpoints = [*llm_endpoints(frontends), *fleet_endpoints(frontends), *page_endpoints()]
             app = create_app([_once_ready(e, context) if e.path == "/health" else e for e in endpoints], http)
             # HTTP starts first, so that /health answers 503 while the engines load.
             close = asyncio.Event()
