@@ -12,7 +12,7 @@ import typer
 import baton
 
 # Each is `baton.cli.NAME`, which holds a function NAME, or a Typer `app` of further subcommands.
-COMMANDS = ("serve", "route", "run", "rollouts")
+COMMANDS = ("serve", "route", "chat", "bench", "run", "rollouts")
 
 
 def build(arguments: Sequence[str]) -> Callable[..., Any]:
