@@ -66,12 +66,16 @@ def test_with_workers_killed_at_random_each_task_acknowledges_each_row_once(tmp_
                 assert time.monotonic() < deadline and not any(process.poll() for _, process in workers)
                 peak = max(peak, queue.status()["bytes"])
                 if kill_at and len(cleared) >= kill_at[0]:
-                    up = {int(words[0]) for words in notes()}
-                    if victims := [index for index, (_, process) in enumerate(workers) if process.pid in up]:
-                        role, process = workers[index := rng.choice(victims)]
+                    role, process = workers[index := rng.randrange(len(workers))]
+                    process.send_signal(signal.SIGSTOP)
+                    said = [words[1] for words in notes() if int(words[0]) == process.pid]
+                    # The first three kills wait for a victim that holds a lease; the others fall anywhere.
+                    if said and (said[-1] == "took" or len(kill_at) <= 12):
                         process.kill()
                         process.wait()
                         workers[index], kill_at = start(role), kill_at[1:]
+                    else:
+                        process.send_signal(signal.SIGCONT)
                 # Clear once neither task has a row left to acknowledge.
                 status = queue.status()["partitions"].get("p", {"rows": 0, "tasks": {}})
                 rows = queue.get("p", fields=["group"]) if status["rows"] else None
@@ -80,13 +84,14 @@ def test_with_workers_killed_at_random_each_task_acknowledges_each_row_once(tmp_
                     queue.clear("p", rows.rows[: status["rows"]])
                     cleared += rows["group"][: status["rows"] : GROUP]
                 else:
-                    time.sleep(0.02)
+                    time.sleep(0.005)
         finally:
             for _, process in workers:
                 process.kill()
                 process.wait()
         wait_for(lambda: queue.status()["bytes"] == 0, what="the reservations of killed workers to be freed")
 
+    print(f"{15 - len(kill_at)} kills; at most {peak:,} of {capacity:,} bytes")
     assert sorted(cleared) == list(range(GROUPS)) and capacity / 2 < peak <= capacity
     history = defaultdict(list)
     for pid, event, task, *groups in notes():

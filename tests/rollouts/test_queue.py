@@ -3,9 +3,12 @@
 import asyncio
 import json
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +22,12 @@ from tests.support.servers import run_baton, wait_for
 def taken(queue, size, task="t", fields=("x",), timeout=30, **options):
     with queue.take("p", task, fields, size, timeout=timeout, **options) as batch:
         return batch.rows
+
+
+def test_the_manuals_first_example_runs(queue, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "rollouts.md").read_text("utf-8")
+    exec(page.split("```python")[1].split("```")[0].replace("tcp://127.0.0.1:7000", queue.address), {})
+    assert capsys.readouterr().out.endswith(" 63] (64, 512)\n")
 
 
 def test_rows_are_ready_once_they_have_every_field(queue):
@@ -172,6 +181,24 @@ async def test_the_async_client_and_cancelled_takes(queue):
             async with client.take("p", "t", ["x"], 2, timeout=30) as batch:
                 assert (batch.rows, batch["x"]) == (rows, [turns, 1])
         assert (await client.status())["partitions"]["p"]["tasks"]["t"] == {"waiting": 0, "leased": 0, "consumed": 40}
+
+
+def test_ctrl_c_withdraws_a_waiting_take(queue):
+    queue.put("p", {"x": [0]})
+
+    def interrupt():
+        wait_for(lambda: queue.status()["partitions"]["p"]["tasks"])
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
+            pool.submit(interrupt)
+            taken(queue, 2)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    queue.put("p", {"x": [1]})
+    assert len(taken(queue, 2)) == 2
 
 
 def test_capacity_blocks_new_rows_but_not_their_fields():

@@ -15,20 +15,34 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, since a fork
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
-    if (pid := os.getpid()) not in _loops:
-        loop = uvloop.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=loop.run_forever, name="baton-rollouts", daemon=True).start()
-    return asyncio.run_coroutine_threadsafe(work, _loops[pid])
+    return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    future = submit(work)
+    """Waits on a bare lock, which is less work for both threads than a `Future`. Ctrl-C cancels the work."""
+    loop, done, tasks = _loop(), threading.Lock(), list[asyncio.Task[T]]()
+
+    def start() -> None:
+        tasks.append(loop.create_task(work))
+        tasks[0].add_done_callback(lambda _: done.release())
+
+    done.acquire()
+    loop.call_soon_threadsafe(start)
     try:
-        return future.result()
-    finally:
-        future.cancel()  # after Ctrl-C
+        done.acquire()
+    except BaseException:  # Ctrl-C
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        raise
+    return tasks.pop().result()
 
 
 async def run_async(work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.wrap_future(submit(work))
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    if (pid := os.getpid()) not in _loops:
+        loop = uvloop.new_event_loop()
+        if _loops.setdefault(pid, loop) is loop:
+            threading.Thread(target=loop.run_forever, name="baton-rollouts", daemon=True).start()
+    return _loops[pid]

@@ -118,7 +118,11 @@ class Lease(Batch):
     def _settle(self, consumed: bool) -> None:
         hold, self._hold = self._hold, None
         if hold is not None:
-            background.submit(self._queue._session.settle(hold, self.partition, self._leased, consumed)).result()
+            try:
+                background.run(self._queue._session.settle(hold, self.partition, self._leased, consumed))
+            except KeyboardInterrupt:
+                self._queue._abandon([hold])
+                raise
 
 
 class Queue(_Client):

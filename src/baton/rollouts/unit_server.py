@@ -34,6 +34,9 @@ def run_unit(config: UnitConfig, context: Context) -> None:
         return_at = math.inf
         while not context.stopping:
             context.beat()
+            for peer, item in clients.receive(0):
+                if not isinstance(item, Lost):
+                    clients.send(peer, [(item[0], _answer(store, item[1]))])
             try:
                 orders = ledger.receive(0)
             except PeerLost as error:
@@ -46,9 +49,6 @@ def run_unit(config: UnitConfig, context: Context) -> None:
                     _drop(store, order)
                     ledger.post([(number, Dropped())])
                     return_at = time.monotonic() + KEEP_SECONDS
-            for peer, item in clients.receive(0):
-                if not isinstance(item, Lost):
-                    clients.send(peer, [(item[0], _answer(store, item[1]))])
             if time.monotonic() > return_at:
                 return_free_memory()
                 return_at = math.inf
