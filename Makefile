@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
-CPP := $(shell find csrc tests/native -name '*.cpp' -o -name '*.h')
+CPP := $(shell find csrc tests/native benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve demo test lint format native-checks
 

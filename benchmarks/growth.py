@@ -4,7 +4,6 @@ python -m benchmarks.growth [clients] [prompt] [soak] [--minutes 10]
 """
 
 import argparse
-import itertools
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -40,10 +39,9 @@ def soak(minutes: float) -> None:
     end = time.monotonic() + 60 * minutes
 
     def client(seed: int) -> int:
-        rng = random.Random(seed)
-        for sent in itertools.count():
-            if time.monotonic() > end:
-                break
+        rng, sent = random.Random(seed), 0
+        while time.monotonic() < end:
+            sent += 1
             body = {"prompt": rng.choices(range(49152), k=rng.randrange(8, 200)), "max_tokens": rng.randrange(1, 32)}
             body |= {"stream": rng.random() < 0.7, "n": rng.choice([1, 1, 2]), "logprobs": rng.choice([None, 3])}
             if rng.random() < 0.2:

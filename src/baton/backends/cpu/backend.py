@@ -29,7 +29,7 @@ class CpuCache:
         return rows
 
     def write(self, slots: NDArray[np.int32], rows: NDArray[np.uint16]) -> None:
-        self.core.write(slots, np.require(rows, requirements="CA"))
+        self.core.write(slots, np.require(rows, requirements=["C", "A"]))
 
 
 class CpuBackend:

@@ -71,4 +71,4 @@ def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
 def _as_bytes(weights: NDArray[Any]) -> tuple[_core.Format, NDArray[np.uint8]]:
     if weights.dtype.name not in _core.Format.__members__:
         raise SetupError(f"weights of type {weights.dtype.name} are not supported; use bfloat16, float16 or float32")
-    return _core.Format[weights.dtype.name], np.require(weights, requirements="CA").view(np.uint8)
+    return _core.Format[weights.dtype.name], np.require(weights, requirements=["C", "A"]).view(np.uint8)
