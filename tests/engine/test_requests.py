@@ -190,6 +190,17 @@ def test_a_bad_guide_fails_before_any_event(start):
     assert engine.status.steps == 0
 
 
+def test_a_guide_that_gives_up_in_mid_reply_fails_only_its_request(start):
+    rules = {f"r{number}": f'"b" r{number} | "c"' for number in range(800)}  # more at once than llguidance follows
+    lark = "\n".join([f"start: /[ax]{{12}}/ /[ax]/ ({' | '.join(rules)})", *map(": ".join, rules.items())])
+    engine = start()
+    (guided,) = engine.submit(replace(GOOD, guide=GuideSource("grammar", lark)))
+    engine.until(lambda: guided.token_ids or guided.ended)
+    (neighbour,) = engine.finish(engine.submit(GOOD))
+    assert guided.token_ids and guided.finish is None and "the guide cannot go on" in guided.error.message
+    assert neighbour == start().run(GOOD) and engine.status.pages_in_use == 0
+
+
 def test_a_request_can_be_cancelled_while_its_guide_compiles(start):
     engine = start()
     guided, plain = engine.submit(replace(GOOD, guide=GuideSource("regex", "a+")), GOOD)

@@ -1,6 +1,7 @@
 """Prepares a JSON Schema so that llguidance enforces all of it, or refuses it by the keyword at fault."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,10 @@ Schema = dict[str, Any]
 
 # One optional space after each separator and no other whitespace, so a model cannot loop on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Without \u a character has one spelling. With it, "\u0061" passes as an unlisted key, and escapes the schema of "a".
+_ESCAPES = {"json_allowed_escapes": '"\\bfnrt'}
+# But without \u, llguidance drops a control character from a constant or pattern. In JSON text, one looks like this.
+_MAY_NEED_U = re.compile(r"\\[uUxvac0]|\x7f")
 
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -52,7 +57,8 @@ def enforceable_schema(text: str) -> Schema:
         if one_document:
             _split_tagged_union(subschema, schema)
         subschema.pop("discriminator", None)  # only a hint, but llguidance refuses a recursive union beside it
-    return {**schema, "x-guidance": _LAYOUT}
+    needs_u = _MAY_NEED_U.search(json.dumps(schema, ensure_ascii=False))
+    return {**schema, "x-guidance": _LAYOUT if needs_u else _LAYOUT | _ESCAPES}
 
 
 def _refuse_constant(name: str) -> None:
