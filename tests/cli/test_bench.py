@@ -43,6 +43,8 @@ def test_its_counts_are_the_servers_own(bench):
             bench(server.url)
         with pytest.raises(BatonError, match=r"answered 400: .*context"):
             bench(*flags, "--max-tokens", 9999)
+        with pytest.raises(BatonError, match=r"TLS was not established: \[SSL"):
+            bench(server.url.replace("http:", "https:"))
 
 
 def test_the_figures_of_known_times():

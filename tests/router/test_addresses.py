@@ -7,7 +7,7 @@ import pytest
 from baton.request.errors import SetupError
 from baton.router import Router, RouterSettings
 from baton.router.addresses import normalize_url
-from tests.router.stand_ins import StandInUpstream, until
+from tests.router.stand_ins import StandInLink, StandInUpstream, router_over, until
 
 
 @pytest.mark.parametrize(
@@ -65,3 +65,21 @@ async def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
         answer.clear()
         await router.settle()
         assert in_service() == {"127.0.0.2"}
+
+
+async def test_a_key_may_end_with_a_line_break():
+    async with StandInUpstream().listening() as upstream, Router(RouterSettings(upstream_key="key\r\n")) as router:
+        router.add_engine(upstream.url, "upstream")
+        await until(lambda: router.healthy)
+
+
+async def test_health_checks_outlive_an_unforeseen_error():
+    async def broken():
+        raise ValueError("unforeseen")
+
+    async with router_over(link := StandInLink()) as router:
+        link.status = broken
+        await until(lambda: "ValueError: unforeseen" in router.fleet.engines[0].trouble)
+        assert not router.healthy
+        del link.status
+        await until(lambda: router.healthy)

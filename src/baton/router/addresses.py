@@ -18,7 +18,8 @@ class Address:
     host_header: str
 
     def headers(self, key: str | None) -> dict[str, str]:
-        return {"Host": self.host_header} | ({"Authorization": f"Bearer {key}"} if key else {})
+        """A key from a file or a Kubernetes secret often ends with a line break, which servers leave out too."""
+        return {"Host": self.host_header} | ({"Authorization": f"Bearer {key.strip()}"} if key else {})
 
 
 def normalize_url(text: str) -> str:

@@ -81,6 +81,8 @@ class Member(ABC):
             self._fell_silent()
         except BatonError as error:
             self._eject(error.message)
+        except Exception as error:  # whatever it is, the checks must go on, or the member's state would never change
+            self._eject(f"the health check of {self.name} failed: {type(error).__name__}: {error}")
 
     def _fell_silent(self) -> None:
         self._eject(f"{self.name} has not answered for {self._settings.health_timeout:g} s")

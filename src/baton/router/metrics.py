@@ -1,4 +1,4 @@
-"""What the router counts itself, and what it reports of its engines."""
+"""What the router counts itself. The engines' figures are in `report`."""
 
 from prometheus_client import Counter, Histogram
 

@@ -150,6 +150,8 @@ class RemoteLink(Link):
 
 def describe(error: Exception) -> str:
     """A connection's failure in a few words."""
+    if isinstance(error, aiohttp.ClientSSLError):  # its errno is OpenSSL's, not the system's
+        return f"TLS was not established: {error.strerror}"
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return os.strerror(error.errno).lower()
     if isinstance(error, aiohttp.ClientConnectorError):
