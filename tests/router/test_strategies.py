@@ -79,6 +79,21 @@ async def test_disaggregated_follows_roles_and_assigns_missing_ones(roles, serve
     assert [sent for link in links for sent in link.sent] == [(0, 99)] * (len(roles) - 1)
 
 
+@pytest.mark.parametrize(
+    ("strategy", "roles", "shown"),
+    [
+        ("least-conn", ["both", "both"], ["both", "both"]),
+        ("disaggregated", ["both"], ["both"]),
+        ("disaggregated", ["both", "both", "both"], ["prefill", "decode", "decode"]),
+        ("balanced", ["both", "prefill"], ["decode", "prefill"]),
+    ],
+)
+async def test_the_fleets_state_shows_the_roles_that_a_strategy_assigned(strategy, roles, shown):
+    links = [StandInLink(role=role) for role in roles]
+    async with router_over(*links, StandInLink(model="other"), strategy=strategy) as router:
+        assert [engine.role for engine in (await router.state()).engines] == [*shown, "both"]
+
+
 async def test_balanced_leaves_the_decoder_its_share_and_short_or_cached_prompts():
     prefill, decode = StandInLink(), StandInLink()
     async with router_over(prefill, decode, strategy="balanced") as router:

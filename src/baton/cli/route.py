@@ -59,6 +59,7 @@ def route(
     import uvloop
 
     from baton.router import Router, RouterSettings
+    from baton.router.strategies import SPLITTING
 
     http.start_logging()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -78,7 +79,7 @@ def route(
     router = Router(settings)
     engines = [router.add_engine(url) for url in _urls(engine)]
     upstreams = [router.add_engine(url, "upstream") for url in _urls(upstream)]
-    if engines and not key and strategy in ("disaggregated", "balanced"):
+    if engines and not key and strategy in SPLITTING:
         log.warning("no KV can move without BATON_CLUSTER_KEY, so the decoding engines compute their own prompts")
     facts = {"engines": ", ".join(engines), "upstreams": ", ".join(upstreams), "strategy": strategy}
     with http.listen() as listener:

@@ -16,6 +16,18 @@ Work = Literal["any", "prefill", "decode"]
 Want = Work | Engine
 
 
+def suited_for(role: Work, engines: list[Engine]) -> list[Engine]:
+    """Of one model's engines in service. If none has a role of its own, the first half prefills."""
+    flexible = [engine for engine in engines if engine.role == "both"]
+    if role == "any":
+        suited = [engine for engine in engines if engine.role != "prefill"]
+    elif len(flexible) == len(engines):
+        suited = engines[: len(engines) // 2] if role == "prefill" else engines[len(engines) // 2 :]
+    else:
+        suited = [engine for engine in engines if engine.role == role] or flexible
+    return suited or engines
+
+
 class Pool:
     """The engines that serve the request's model. Permits that a strategy still holds go back when it ends."""
 
@@ -42,16 +54,8 @@ class Pool:
         return [engine for engine in self._fleet() if engine.state == "up"]
 
     def engines_for(self, role: Work) -> list[Engine]:
-        """Those that `pick(role)` chooses from. If no engine has a role of its own, the first half prefills."""
-        engines = self.engines
-        flexible = [engine for engine in engines if engine.role == "both"]
-        if role == "any":
-            suited = [engine for engine in engines if engine.role != "prefill"]
-        elif len(flexible) == len(engines):
-            suited = engines[: len(engines) // 2] if role == "prefill" else engines[len(engines) // 2 :]
-        else:
-            suited = [engine for engine in engines if engine.role == role] or flexible
-        return suited or engines
+        """Those that `pick(role)` chooses from."""
+        return suited_for(role, self.engines)
 
     def cached(self, engine: Engine) -> int:
         """How many of the prompt's leading tokens the engine probably has cached."""

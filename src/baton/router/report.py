@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from baton.request.commands import EngineStatus, Role
 from baton.router.engine import TOTALS, Engine
 from baton.router.member import Member
+from baton.router.pool import suited_for
 
 # A field of `EngineStatus`: its metric's name after "baton_" or "baton_engine_", and its help.
 _FIELDS = {
@@ -49,7 +50,14 @@ class FleetState(Struct, kw_only=True):
     engines: list[MemberState]
 
 
-def describe_member(member: Member) -> MemberState:
+def assigned_roles(engines: Sequence[Engine]) -> dict[str, Role]:
+    """By name, those of one model's engines that have only one kind of work while prompts are split."""
+    in_service = [engine for engine in engines if engine.state == "up"]
+    prefill, decode = set(suited_for("prefill", in_service)), set(suited_for("decode", in_service))
+    return {engine.name: "prefill" if engine in prefill else "decode" for engine in prefill ^ decode}
+
+
+def describe_member(member: Member, assigned: Role | None) -> MemberState:
     state = MemberState(
         name=member.name,
         kind="upstream",
@@ -60,7 +68,7 @@ def describe_member(member: Member) -> MemberState:
         permits=member.active,
     )
     if isinstance(member, Engine):
-        state.kind, state.role, state.status = "engine", member.role, member.status
+        state.kind, state.role, state.status = "engine", assigned or member.role, member.status
         if member.info:
             state.backend, state.kv_tokens = member.info.backend, member.info.kv_tokens
         if member.state == "up" and member.status and member.status.state == "paused":

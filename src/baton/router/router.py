@@ -22,9 +22,9 @@ from baton.router.local import LocalLink
 from baton.router.member import Member, log
 from baton.router.plan import Plan, SharedPlan
 from baton.router.pool import Pool
-from baton.router.report import FleetState, describe_member, metric_families
+from baton.router.report import FleetState, assigned_roles, describe_member, metric_families
 from baton.router.settings import RouterSettings
-from baton.router.strategies import Events, Strategy
+from baton.router.strategies import SPLITTING, Events, Strategy
 from baton.wire import Transport
 
 SETTLE_SECONDS = 2.0
@@ -135,8 +135,11 @@ class Router:
 
     async def state(self) -> FleetState:
         await refresh(self.fleet.engines)
-        members = [describe_member(member) for member in self.fleet.members.values()]
-        return FleetState(strategy=self.plan.read().strategy, queued=len(self.fleet.queue), engines=members)
+        strategy = self.plan.read().strategy
+        split = self.models if strategy in SPLITTING else ()
+        roles = {name: role for model in split for name, role in assigned_roles(self.fleet.serving(model)).items()}
+        members = [describe_member(member, roles.get(name)) for name, member in self.fleet.members.items()]
+        return FleetState(strategy=strategy, queued=len(self.fleet.queue), engines=members)
 
     async def metrics(self) -> list[Metric]:
         await refresh(self.fleet.engines)

@@ -85,3 +85,4 @@ BUILT_IN: dict[str, Strategy] = {
     "disaggregated": disaggregated,
     "balanced": balanced,
 }
+SPLITTING = ("disaggregated", "balanced")  # these give engines roles, and move the KV of most prompts
