@@ -128,7 +128,7 @@ def without(name: str) -> bytes:
         (lambda folder: write_tiny_llama(folder, vocab_size=640), "vocab_size is 640"),
         (lambda folder: (Path(write_tiny_llama(folder)) / "model.safetensors").unlink(), "model.safetensors"),
         (other_tokens, "other tokens"),
-        (lambda _: without("model.norm.weight"), "model.norm.weight"),
+        (lambda _: without("model.norm.weight"), "^the upload lacks the tensor model.norm.weight"),
         (lambda _: save(tiny_llama_arrays(1, hidden_size=64)), "shape"),
         (lambda _: save(tiny_llama_arrays(1, num_hidden_layers=3)), "model.layers.2"),
         (lambda _: save(tiny_llama_arrays(1))[:-5], "safetensors"),

@@ -71,6 +71,7 @@ def test_guides_and_tools(llm):
         ("Hello", {"temperature": -1}, "temperature"),
         ("Hello", {"regex": "(a"}, "regex"),
         ("Hello", {"regex": "a", "choice": ["a"]}, "at most one"),
+        ("Hello", {"json_schema": dict}, "json_schema must be"),
         (["Hello", [5] * 5000], {}, "5000"),
         ([[5, 9999]], {}, "9999"),
         ([None], {}, "prompts must be"),

@@ -84,6 +84,7 @@ async def test_requests_go_by_model_name_with_the_upstreams_own_key(fleet):
     assert fleet.solo.seen[-1].headers["authorization"] == "Bearer theirs"
     response, body = await stream(fleet, "lost", model="neither")
     assert (response.status, b"solo, pair" in body) == (404, True)
+    assert [(await fleet.http.get(f"/v1/models/{name}")).status for name in ("solo", "neither")] == [200, 404]
 
 
 async def test_a_retry_happens_only_before_the_first_byte(fleet):

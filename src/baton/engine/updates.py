@@ -126,7 +126,9 @@ class WeightStore:
             (self._folder / _UPLOAD).replace(folder / _UPLOAD)
         else:
             self._copy(Path(source).expanduser(), folder)
-        weights = Weights.load(self._open(folder), self._backend)
+        checkpoint = self._open(folder)
+        checkpoint.name = source or "the upload"  # for errors, which would name the served model or the copy
+        weights = Weights.load(checkpoint, self._backend)
         for name in ("kv_shape", "vocab_size", "context"):
             _require_equal(name, getattr(weights.network, name), getattr(serving.network, name))
         return _Staged(weights, folder)

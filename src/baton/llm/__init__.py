@@ -149,17 +149,20 @@ def _texts(prompts: Any) -> list[Text]:
 
 
 def _options(settings: dict[str, Any]) -> Options:
-    guides = [
-        GuideSource(kind, given if isinstance(given, str) else json.dumps(given))  # type: ignore[arg-type]
-        for kind in _GUIDE_KINDS
-        if (given := settings.pop(kind, None)) is not None
-    ]
+    guides = [_guide(kind, given) for kind in _GUIDE_KINDS if (given := settings.pop(kind, None)) is not None]
     if len(guides) > 1:
         raise InvalidRequest(f"give at most one of {', '.join(_GUIDE_KINDS)}")
     options = Options.of(**settings)
     options.guide = guides[0] if guides else options.guide
     options.logprobs = options.logprobs or 0
     return options
+
+
+def _guide(kind: Any, given: Any) -> GuideSource:
+    try:
+        return GuideSource(kind, given if isinstance(given, str) else json.dumps(given))
+    except TypeError as error:
+        raise InvalidRequest(f"{kind} must be a text or plain JSON data: {error}", kind) from None
 
 
 async def _collect(runs: list[Run]) -> list[Reply]:
@@ -189,7 +192,7 @@ def _reply(choice: Choice) -> Reply:
         prompt_token_ids=choice.prompt.token_ids,
         prompt_logprobs=[logprob.value for logprob in choice.prompt_logprobs],
         finish_reason=choice.finish_reason,
-        reasoning=choice.reasoning or "",
+        reasoning=choice.reasoning,
         tool_calls=choice.tool_calls,
         cached_tokens=choice.cached_tokens,
         fingerprint=choice.fingerprint,

@@ -40,9 +40,8 @@ class Host:
         try:
             self.call(lambda _: asyncio.sleep(0))
         except BaseException:
-            self._closing.set_result(
-                None
-            )  # without waiting: after Ctrl-C the engine may be in the middle of a download
+            # Without waiting: after Ctrl-C the engine may be in the middle of a download.
+            self._closing.set_result(None)
             raise
 
     def call(self, work: Callable[[Frontend], Awaitable[T]]) -> T:

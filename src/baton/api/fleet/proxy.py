@@ -59,6 +59,8 @@ class _Proxy:
         cards = {name: card for upstream in self._upstreams() for name, card in upstream.models.items()}
         cards = {name: card for name, card in cards.items() if name not in self._router.models}
         if name := call.http.path_params.get("name"):
+            if cards and name not in cards and name not in self._router.models:
+                raise self._not_served(name)
             return cards.get(name) or await own(call)
         return {"object": "list", "data": [*(await own(call)).data, *cards.values()]}
 
@@ -72,13 +74,17 @@ class _Proxy:
             if not upstreams or _least_load(engines) <= _least_load(upstreams):
                 return await own(call)
         if not upstreams:
-            served = ", ".join([*models, *dict.fromkeys(n for upstream in self._upstreams() for n in upstream.models)])
-            if model is None:
-                raise InvalidRequest(f"`model` is required, since this server has {served}.", "model")
-            raise ModelNotFound(f"The model `{model[:200]}` does not exist. This server has {served}.", "model")
+            raise self._not_served(model)
         if not _PLAIN_PATH.fullmatch(call.http.scope["path"]):
             return await _no_such_route(call)
         return await self._forward(call, model)
+
+    def _not_served(self, model: str | None) -> BatonError:
+        listed = (name for upstream in self._upstreams() for name in upstream.models)
+        served = ", ".join(dict.fromkeys([*self._router.models, *listed]))
+        if model is None:
+            return InvalidRequest(f"`model` is required, since this server has {served}.", "model")
+        return ModelNotFound(f"The model `{model[:200]}` does not exist. This server has {served}.", "model")
 
     def _upstreams(self) -> list[Upstream]:
         return [member for member in self._router.fleet.members.values() if isinstance(member, Upstream)]
