@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from baton.request.errors import InvalidRequest, NotFound
-from baton.rollouts import RowsMissing, connect, connect_async
+from baton.rollouts import RowsMissing, background, connect, connect_async
 from tests.rollouts.support import address, queue_server
 from tests.support.servers import run_baton, wait_for
 
@@ -221,6 +221,39 @@ def test_a_cluster_key_keeps_others_out():
             assert queue.get("p", queue.put("p", {"x": ["secret"]}))["x"] == ["secret"]
         with pytest.raises(ConnectionError, match="cluster key"):
             connect(address(server), key="wrong")
+        with pytest.raises(ConnectionError, match="needs a cluster key and this end has none"):
+            connect(address(server), key="")
+
+
+def test_a_client_with_a_key_is_told_that_the_queue_may_have_none(shared_queue, monkeypatch):
+    monkeypatch.setenv("BATON_CLUSTER_KEY", "for the engines")
+    with pytest.raises(ConnectionError, match="this end has a cluster key and it has another or none"):
+        connect(address(shared_queue))
+    with connect(address(shared_queue), key="") as queue:
+        assert len(queue.status()["units"]) == 2
+
+
+def test_a_script_can_end_with_a_lease_in_an_unfinished_generator(queue):
+    rows = queue.put("p", {"x": [1, 2]})
+    script = f"""
+from baton.rollouts import connect
+def batches(queue):
+    with queue.take("p", "t", ["x"], 2) as batch:
+        yield batch
+unfinished = batches(connect({queue.address!r}))
+next(unfinished)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert taken(queue, 2) == rows
+
+
+def test_a_blocking_call_on_the_clients_own_thread_fails_instead_of_hanging(queue):
+    async def callback():
+        queue.status()
+
+    with pytest.raises(RuntimeError, match="on_progress"):
+        background.submit(callback()).result(30)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ import uvloop
 
 T = TypeVar("T")
 
+_THREAD = "baton-rollouts"
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, since a forked child has no threads
 
 
@@ -20,6 +22,9 @@ def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
 
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Waits on a bare lock, which is less work for both threads than a `Future`. Ctrl-C cancels the work."""
+    if sys.is_finalizing() or threading.current_thread().name == _THREAD:  # nobody would do the work
+        work.close()
+        raise RuntimeError("a blocking rollouts call cannot be made from `on_progress`, a finalizer or after exit")
     loop, done, tasks = _loop(), threading.Lock(), list[asyncio.Task[T]]()
 
     def start() -> None:
@@ -44,5 +49,5 @@ def _loop() -> asyncio.AbstractEventLoop:
     if (pid := os.getpid()) not in _loops:
         loop = uvloop.new_event_loop()
         if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=loop.run_forever, name="baton-rollouts", daemon=True).start()
+            threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
     return _loops[pid]

@@ -27,7 +27,7 @@ class TakeOptions(TypedDict, total=False):
 
 
 def connect(address: str, *, key: str | None = None, trusted_network: bool = False, timeout: float = 30) -> "Queue":
-    """Waits up to `timeout` seconds for the queue to answer. `key` defaults to BATON_CLUSTER_KEY."""
+    """Waits up to `timeout` seconds for the queue to answer. `key` defaults to BATON_CLUSTER_KEY; "" is none."""
     queue = Queue(address, key, trusted_network)
     background.run(queue._session.connect(timeout))
     return queue
@@ -61,7 +61,7 @@ class _Client:
     @property
     def _session(self) -> Session:
         if (pid := os.getpid()) not in self._sessions:
-            key = self._key or os.environ.get("BATON_CLUSTER_KEY") or None
+            key = (os.environ.get("BATON_CLUSTER_KEY") if self._key is None else self._key) or None
             session = self._sessions.setdefault(pid, Session(self.address, key, encrypt=not self._trusted_network))
             weakref.finalize(self, _close_unused, session, pid).atexit = False
         return self._sessions[pid]
@@ -113,6 +113,10 @@ class Lease(Batch):
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is GeneratorExit and self._hold is not None:
+            # A generator is closed when it is collected: perhaps at exit or on the client's thread, so do not wait.
+            self._queue._abandon([self._hold])
+            self._hold = None
         self._settle(consumed=error is None)
 
     def _settle(self, consumed: bool) -> None:

@@ -33,11 +33,6 @@ class Connection(Generic[T]):
         self._session.tell(Hello(VERSION, terms.token, terms.credit_step))
 
     @property
-    def backlog(self) -> int:
-        """Bytes sent that the listener has not read, to within 1 MiB. `receive` keeps it up to date."""
-        return self._session.backlog
-
-    @property
     def has_room(self) -> bool:
         return self._session.backlog <= self._terms.max_backlog
 
@@ -111,13 +106,23 @@ class Connection(Generic[T]):
 
     def _read(self, frames: list[Frame]) -> None:
         if not frames:
-            self._end("the other end is gone" if self.established else "it died, or has another cluster key")
+            self._end("the other end is gone" if self.established else _refusal(self._terms))
         elif (control := self._session.control(frames)) is None:
             self._inbox += self._session.items(frames)
         elif isinstance(control, Welcome):
             self.established, self._welcome_by = True, math.inf
         elif isinstance(control, Goodbye):
             self._end(f"this end was dropped: {control.reason}")
+
+
+def _refusal(terms: Terms) -> str:
+    """A failed CURVE handshake gives no reason, and looks like a death."""
+    if not terms.token:
+        return "it died, or it needs a cluster key and this end has none; set BATON_CLUSTER_KEY"
+    return (
+        "it died, or this end has a cluster key and it has another or none;"
+        " both need the same BATON_CLUSTER_KEY and --trusted-network"
+    )
 
 
 class AsyncConnection(Generic[T]):
