@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +126,23 @@ class Ticker(baton.Loop):
         self.running = [request for request in self.running if not request.cancelled]
         for request in self.running:
             self.put_response(request, len(self.running), more=True)
+
+
+class Threaded(baton.Loop):
+    """Other threads answer while `step` waits for the next request."""
+
+    def setup(self, device):
+        self.pool = ThreadPoolExecutor(4)
+
+    def step(self):
+        for request in self.get_requests():
+            self.pool.submit(self.count, request)
+
+    def count(self, request):
+        time.sleep(0.05)  # by then `step` is waiting again
+        for number in range(request.data):
+            self.put_response(request, number, more=True)
+        self.finish(request)
 
 
 class BrokenSetup(Single):

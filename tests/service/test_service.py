@@ -196,6 +196,18 @@ def test_a_wrong_target_is_named(target, words, monkeypatch):
         worker.run(WorkerConfig(target, "cpu", "zmq"), Context("worker-0", "unused"))
 
 
+def test_a_loop_can_answer_from_other_threads():
+    with running("run", f"{SERVICES}:Threaded") as server:
+        for lengths in ([3], [0, 1, 2000, 500, 7, 2000]):
+            replies = [(status, lines(text)) for status, text in together(server, lengths)]
+            assert replies == [(200, list(range(n))) for n in lengths]
+
+
+def test_an_unknown_log_level_is_named():
+    result = run_baton("run", f"{SERVICES}:Single", env={"BATON_LOG_LEVEL": "verbose"})
+    assert result.returncode == 2 and "verbose" in result.stderr and "Traceback" not in result.stderr
+
+
 def test_a_failed_setup_shows_its_traceback():
     result = run_baton("run", f"{SERVICES}:BrokenSetup", "--port", 0)
     assert result.returncode == 1 and "Traceback" in result.stderr

@@ -26,18 +26,15 @@ class Loop:
 
     def put_response(self, request: Request, item: object, *, more: bool = False) -> None:
         """Answer with a value or, with `more`, add an item to a stream. Ignored once the request has ended."""
-        self._mailbox.put(request, item, more)
-        self._mailbox.flush_soon()
+        self._mailbox.answer(self._mailbox.put, request, item, more)
 
     def finish(self, request: Request) -> None:
         """End a stream without a further item."""
-        self._mailbox.finish(request)
-        self._mailbox.flush_soon()
+        self._mailbox.answer(self._mailbox.finish, request)
 
     def fail(self, request: Request, error: BaseException) -> None:
         """End one request with an error. An `InvalidRequest` is a 400 with its message."""
-        self._mailbox.fail(request, error)
-        self._mailbox.flush_soon()
+        self._mailbox.answer(self._mailbox.fail, request, error)
 
 
 def run_step(loop: Loop, mailbox: Mailbox) -> None:

@@ -9,6 +9,7 @@ import math
 import threading
 import time
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -60,6 +61,7 @@ class Mailbox:
     def __init__(self, listener: Listener[ToWorker], context: Context) -> None:
         self._listener, self._context = listener, context
         self._lock = threading.RLock()
+        self._next_in_line = threading.Lock()  # held by a thread that waits for `_lock` in `answer`
         self._waiting: OrderedDict[tuple[Peer, str], Request] = OrderedDict()
         self._taken: dict[tuple[Peer, str], Request] = {}
         self._lines: dict[Request, list[bytes]] = {}
@@ -91,12 +93,27 @@ class Mailbox:
                 until = next(iter(self._waiting.values()))._arrived + gather if self._waiting else deadline
                 if (seconds := until - time.monotonic()) <= 0:
                     break
-                self._wait(seconds)
+                if self._next_in_line.locked():
+                    self._give_way()
+                else:
+                    self._wait(seconds)
             count = min(len(self._waiting), limit or len(self._waiting))
             requests = dict(self._waiting.popitem(last=False) for _ in range(count))
             self._taken |= requests
         self._context.beat()
         return list(requests.values())
+
+    def answer(self, method: Callable[..., None], *arguments: object) -> None:
+        """Call `put`, `finish` or `fail` from any thread. `take` sleeps with the lock, so it may need waking."""
+        if not self._lock.acquire(blocking=False):
+            with self._next_in_line:
+                self._listener.wake()
+                self._lock.acquire()
+        try:
+            method(*arguments)
+        finally:
+            self._lock.release()
+        self.flush_soon()
 
     def put(self, request: Request, item: object, more: bool) -> None:
         """Keep an item for the next `flush`. Waits if the client is a whole window behind."""
@@ -167,6 +184,13 @@ class Mailbox:
                     return
                 self._send()
                 self._receive(0)
+
+    def _give_way(self) -> None:
+        self._lock.release()
+        with self._next_in_line:  # free once that thread has the lock
+            pass
+        self._lock.acquire()
+        self._context.beat()
 
     def _wait(self, seconds: float) -> None:
         self._send()

@@ -32,4 +32,5 @@ def configure_logging(process: str) -> None:
     text = logging.Formatter(f"%(asctime)s %(levelname)s {process}: %(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonFormatter(process) if json_logs() else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("baton").setLevel((os.environ.get("BATON_LOG_LEVEL") or "info").upper())
+    level = os.environ.get("BATON_LOG_LEVEL", "").upper()  # --log-level refuses an unknown one, later
+    logging.getLogger("baton").setLevel(logging.getLevelNamesMapping().get(level, logging.INFO))
