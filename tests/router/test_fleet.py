@@ -82,6 +82,24 @@ def test_engines_come_and_go_and_strategies_change_under_load(fleet, single):
             client.result()
 
 
+def test_no_api_worker_steers_or_uses_an_engine_that_another_has_removed(local, single):
+    def on_every_worker(call):
+        with ThreadPoolExecutor(8) as threads:
+            return list(threads.map(call, range(8)))
+
+    local.control("engines/add", url=single.url)
+    assert all(name_of(single) in engines for engines in on_every_worker(lambda _: local.engines()))
+    local.control("engines/remove", url=single.url)
+    try:
+        on_every_worker(lambda _: local.control("pause"))
+        assert Fleet(single).engines()["engine-0"]["state"] == "up"
+    finally:
+        local.control("resume")
+        Fleet(single).control("resume")
+    replies = on_every_worker(lambda n: stream(local.front, chat("greedy", n, max_tokens=8)))
+    assert all(name_of(single) not in reply.engines for reply in replies)
+
+
 def test_a_pause_holds_requests_and_new_weights_reach_every_engine_or_none(fleet, single, tmp_path):
     body = chat("greedy", "weights", max_tokens=8)
     old = stream(single, body)

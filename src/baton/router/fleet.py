@@ -24,7 +24,7 @@ class Fleet:
         self.queue = PermitQueue(settings, lambda: list(self.members.values()))
         self.changed = asyncio.Event()  # set, and replaced, at every change
         self.departed: Counter[str] = Counter()  # the totals of engines that have left
-        self._sources: dict[str, Kind] = {}  # by URL
+        self.sources: dict[str, Kind] = {}  # by URL
         self._settings = settings
         self._addresses: dict[str, list[Address]] = {}  # the last answer for each URL
         self._unresolved: set[str] = set()
@@ -54,11 +54,15 @@ class Fleet:
 
     async def follow(self, sources: dict[str, Kind]) -> None:
         """Make the remote members those behind these URLs. One that is gone finishes its requests first."""
-        self._sources = sources
+        self.adopt(sources)
         await asyncio.gather(*(self._look_up(url) for url in sources))
-        # From here on nothing waits, and `self._sources` is the latest, so calls may overlap.
-        self._addresses = {url: self._addresses.get(url, []) for url in self._sources}
-        wanted = {a.name: (a, kind) for url, kind in self._sources.items() for a in self._addresses[url]}
+        self.adopt(self.sources)  # the latest, since calls may overlap
+
+    def adopt(self, sources: dict[str, Kind]) -> None:
+        """As `follow`, but at once: a URL that has not been looked up has no members yet."""
+        self.sources = sources
+        self._addresses = {url: self._addresses.get(url, []) for url in self.sources}
+        wanted = {a.name: (a, kind) for url, kind in self.sources.items() for a in self._addresses[url]}
         for name, (address, kind) in wanted.items():
             if name not in self.members:
                 self._remote.add(name)

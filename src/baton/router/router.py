@@ -89,6 +89,11 @@ class Router:
                 while any(member.state == "starting" for member in self.fleet.members.values()):
                     await self.fleet.changed.wait()
 
+    async def catch_up(self) -> None:
+        """Apply the URLs that another API worker has added or removed."""
+        if self.plan.read().sources != self.fleet.sources:
+            await self.settle()
+
     async def ready(self) -> None:
         """Wait until a request can be served, and every engine of this command has answered."""
         while not self.healthy or any(engine.link.restarts and not engine.info for engine in self.fleet.engines):
@@ -134,6 +139,7 @@ class Router:
         raise NotFound(f"{name_or_url} is not in the fleet, which has {', '.join(self.fleet.members)}", "engine")
 
     async def state(self) -> FleetState:
+        await self.catch_up()
         await refresh(self.fleet.engines)
         strategy = self.plan.read().strategy
         split = self.models if strategy in SPLITTING else ()
@@ -164,7 +170,14 @@ class Router:
         return pinned
 
     def _current_strategy(self) -> Strategy:
-        if self.settings.shared_folder and (plan := self.plan.read()).strategy_changes != self._strategy_changes:
+        """It also takes in what other API workers have changed, so that a removed engine gets no request."""
+        if not self.settings.shared_folder:
+            return self._strategy
+        plan = self.plan.read()
+        if plan.sources != self.fleet.sources:
+            self.fleet.adopt(plan.sources)
+            self._plan_changed.set()
+        if plan.strategy_changes != self._strategy_changes:
             self._strategy_changes = plan.strategy_changes
             try:
                 self._strategy = load_strategy(plan.strategy)

@@ -105,7 +105,7 @@ class _Routes:
         return await self._router.state()
 
     async def drain(self, call: Call) -> FleetState:
-        engines = self._chosen(_optional_body(call, EnginesBody))
+        engines = await self._chosen(_optional_body(call, EnginesBody))
         await broadcast(engines, Drain(""))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
@@ -115,11 +115,11 @@ class _Routes:
 
     async def pause(self, call: Call) -> FleetState:
         body = _optional_body(call, PauseBody)
-        await broadcast(self._chosen(body), Pause("", body.mode == "finish"))
+        await broadcast(await self._chosen(body), Pause("", body.mode == "finish"))
         return await self._router.state()
 
     async def resume(self, call: Call) -> FleetState:
-        await broadcast(self._chosen(_optional_body(call, EnginesBody)), Resume(""))
+        await broadcast(await self._chosen(_optional_body(call, EnginesBody)), Resume(""))
         return await self._router.state()
 
     async def weights(self, call: Call) -> NewWeights:
@@ -131,6 +131,7 @@ class _Routes:
             if not body.path:
                 raise InvalidRequest("`path` is required, unless the body is application/octet-stream.", "path")
             source = body.path
+        await self._router.catch_up()
         engines = self._with_model(body.model)
         with self._router.plan.alone("weight update"):
             await update_weights(engines, source, body.version, body.mode == "finish")
@@ -142,9 +143,10 @@ class _Routes:
         await broadcast(self._router.fleet.engines, call.body)
         return {}
 
-    def _chosen(self, body: EnginesBody) -> list[Engine]:
+    async def _chosen(self, body: EnginesBody) -> list[Engine]:
+        await self._router.catch_up()
         if body.engine is None:
-            engines = [engine for engine in self._router.fleet.engines if engine.status]
+            engines = [engine for engine in self._router.fleet.engines if engine.status and not engine.leaving]
             if not engines:
                 raise Unavailable("no engine is in service")
             return engines
