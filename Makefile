@@ -18,8 +18,8 @@ test: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(CPP)
-	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 format: .venv/dev
@@ -33,11 +33,12 @@ native-checks:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Both install Baton in editable mode, and rebuild the core when it changes.
+# An editable install, which is built again when the core changes.
 .venv/base: $(CORE) | $(BIN)/python
 	$(BIN)/pip install --quiet -e .
 	touch $@
 
-.venv/dev: $(CORE) | $(BIN)/python
-	$(BIN)/pip install --quiet -e '.[dev]'
-	touch $@ .venv/base
+# The name means the copy that was just installed, so this adds the tools without a second build.
+.venv/dev: .venv/base
+	$(BIN)/pip install --quiet --no-compile 'baton-serve[dev]'
+	touch $@

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.router.protocol import lease_from_text, lease_to_text
-from tests.router.fleets import AUTH, COMPLETIONS, Fleet, serving
+from tests.router.fleets import AUTH, COMPLETIONS, Fleet, routed, serving
 
 _firsts = itertools.count(200)
 
@@ -37,6 +37,13 @@ class HandOff:
             "baton_kv_leases",
         )
         return [self.receiver.metric(name) for name in figures]
+
+
+@pytest.fixture(scope="module")
+def remote():
+    """Fresh engines: in a cache that other tests have filled, a reservation would evict the pages that these count."""
+    with routed(2) as fleet:
+        yield fleet
 
 
 @pytest.fixture

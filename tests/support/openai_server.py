@@ -14,8 +14,9 @@ from tests.support.servers import Server, running
 def smollm_server() -> Server:
     """Started on first use and stopped at exit. Leave it serving as you found it."""
     stack = contextlib.ExitStack()
-    atexit.register(_stop_quietly, stack)
-    return stack.enter_context(running("serve", SMOLLM, "--quantize", "int8", "--context", 2048, "--kv-tokens", 8192))
+    server = stack.enter_context(running("serve", SMOLLM, "--quantize", "int8", "--context", 2048, "--kv-tokens", 8192))
+    atexit.register(_stop_quietly, stack)  # last, so that it runs before tempfile removes the server's folder
+    return server
 
 
 def client_of(server: Server, api_key: str = "none") -> openai.OpenAI:

@@ -26,7 +26,7 @@ def run(
 
     \b
     Examples:
-      baton run examples/sentiment.py:Sentiment
+      baton run examples/embed.py:Embed
       baton run counter.py:Counter --workers 4 --api-workers 2
 
     Every flag is also a variable: --api-workers is BATON_API_WORKERS.
