@@ -1,6 +1,6 @@
 """What the API worker costs: its CPU time a token, and how long a huge prompt holds up a running stream.
 
-python -m benchmarks.frontend [MODEL]
+python -m benchmarks.frontend [MODEL [QUANTIZE]]
 """
 
 import itertools
@@ -42,7 +42,8 @@ def pause(server: Server) -> None:
 
 if __name__ == "__main__":
     model = sys.argv[1] if sys.argv[1:] else SMOLLM
-    with running("serve", model, "--quantize", "int8", "--log-level", "error") as server:
+    quantize = sys.argv[2] if sys.argv[2:] else "int8"
+    with running("serve", model, "--quantize", quantize, "--log-level", "error") as server:
         stream(server, 16)
         cost(server, "1 stream", 1, 800)
         cost(server, "16 streams", 16, 128)
