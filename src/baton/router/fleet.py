@@ -39,6 +39,10 @@ class Fleet:
     def behind(self, url: str) -> list[Member]:
         return [self.members[a.name] for a in self._addresses.get(url, ()) if a.name in self.members]
 
+    def follows(self, sources: dict[str, Kind]) -> bool:
+        """Whether these are its URLs, and none still waits for its first look-up."""
+        return sources == self.sources and all(self._addresses[url] or url in self._unresolved for url in sources)
+
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run a task that ends, at the latest, with the fleet."""
         task = asyncio.create_task(work)

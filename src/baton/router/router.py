@@ -91,7 +91,7 @@ class Router:
 
     async def catch_up(self) -> None:
         """Apply the URLs that another API worker has added or removed."""
-        if self.plan.read().sources != self.fleet.sources:
+        if not self.fleet.follows(self.plan.read().sources):
             await self.settle()
 
     async def ready(self) -> None:
