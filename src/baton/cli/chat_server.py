@@ -1,7 +1,6 @@
 """The server behind `baton chat MODEL`: a `baton serve` that only this process can use, and that ends with it."""
 
 import contextlib
-import ctypes
 import os
 import re
 import secrets
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 
 import typer
 
-_PR_SET_PDEATHSIG = 1
+from baton.workers.orphans import signal_when_orphaned
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def private_server(model: str, quantize: str) -> Iterator[tuple[str, str]]:
         text=True,
         env={**os.environ, "BATON_API_KEY": key, "BATON_CLUSTER_KEY": ""},
         start_new_session=True,  # Ctrl-C is for the reply, and must not reach it
-        preexec_fn=_end_with_parent,
+        preexec_fn=lambda: signal_when_orphaned(signal.SIGTERM),
     ) as server:
         try:
             assert server.stdout
@@ -41,8 +40,3 @@ def private_server(model: str, quantize: str) -> Iterator[tuple[str, str]]:
         finally:
             server.terminate()
             server.communicate()
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -1,7 +1,6 @@
 """A local worker's process: it runs the worker's function, answers its parent, and dies with it."""
 
 import contextlib
-import ctypes
 import io
 import os
 import pickle
@@ -14,8 +13,7 @@ from multiprocessing.connection import Connection as Pipe
 from baton.workers.context import Context
 from baton.workers.local import REPORTS, STOP, Orders
 from baton.workers.logs import configure_logging
-
-_PR_SET_PDEATHSIG = 1
+from baton.workers.orphans import signal_when_orphaned
 
 
 def main() -> None:
@@ -27,9 +25,8 @@ def main() -> None:
         sys.exit(1)
     for descriptor in (reader, writer, *orders.sockets):
         os.set_inheritable(descriptor, False)
-    if orders.die_with_thread and sys.platform == "linux":
-        # Ends even a child that is stopped or holds the GIL. Linux ties it to the thread that started the child.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if orders.die_with_thread:
+        signal_when_orphaned(signal.SIGKILL)  # ends even a child that is stopped or holds the GIL
     sys.path[:] = orders.path
     configure_logging(name)
     if isinstance(sys.stdout, io.TextIOWrapper):
