@@ -13,6 +13,7 @@ from baton.request.generation import Request
 
 Role = Literal["both", "prefill", "decode"]
 EngineState = Literal["serving", "paused", "draining"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True):
@@ -31,7 +32,7 @@ class Lease(Struct, frozen=True):
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
-    """Constant until the weights change."""
+    """Constant until the weights or the adapters change."""
 
     name: str
     model: str
@@ -44,6 +45,10 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int  # ids from here on are refused
     eos_token_ids: list[int]
     files: dict[str, str]  # the checkpoint's tokenizer, template and generation files, by name
+    task: Task = "generate"  # the other two take only pooled requests
+    weights: str = "as stored"  # for people: how the weights are held
+    exact: bool = True  # False if a self-check found that this device's bits depend on the batch
+    adapters: dict[str, str] = {}  # each one's name and fingerprint
 
 
 class EngineStatus(Struct, frozen=True, kw_only=True):

@@ -30,6 +30,7 @@ class Started(Struct, frozen=True, array_like=True, tag=True):
     cached_tokens: int
     prompt_logprobs: list[Logprob] | None = None  # of prompt[1:]
     queued_seconds: float = 0.0  # from its arrival at the engine to its first step
+    vector: bytes | None = None  # of a pooled request, as little-endian float32: an embedding, or one raw score
 
 
 class Tokens(Struct, frozen=True, array_like=True, tag=True):

@@ -41,4 +41,13 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: list[int] = []  # besides the model's own
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives go with each token's logprob
-    prompt_logprobs: bool = False
+    prompt_logprobs: bool = False  # with `logprobs` alternatives
+    processed_logprobs: bool = False  # of generated tokens: after penalties, the mask, temperature and filters
+    adapter: str = ""  # the name of one of `model`'s adapters
+    pooled: bool = False  # wants the prompt's vector, in `Started`; `max_tokens` is 0
+    second_text: int = 0  # where a pair's second text begins in `prompt`, for encoders that tell them apart
+    # These change no answer.
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    priority: int = 0  # lower goes first
+    client: str = ""  # the name of its API key; each step is shared fairly between clients
+    user: str = ""  # the request's `user` field, for strategies
