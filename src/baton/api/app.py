@@ -1,7 +1,5 @@
 """The ASGI app: find a request's endpoint, check its key, run it, count it and log it."""
 
-import hashlib
-import hmac
 import logging
 import re
 import secrets
@@ -16,11 +14,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.endpoint import Call, Endpoint
 from baton.api.exchange import Exchange
-from baton.api.logs import log_request
-from baton.api.metrics import HTTP_REQUESTS
+from baton.api.keys import ANYONE, Key, digest, find_key
+from baton.api.logs import log_request, spent_fields
+from baton.api.metrics import count_call
 from baton.api.openapi import openapi_endpoint
 from baton.api.settings import HttpSettings
-from baton.request.errors import BatonError, NotFound, Unauthorized
+from baton.request.errors import BatonError, NotFound
 
 _CLIENT_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _SLASHES = re.compile("/+")
@@ -43,6 +42,8 @@ class _App:
     def __init__(self, endpoints: Sequence[Endpoint], settings: HttpSettings) -> None:
         self._routes = [(compile_path(endpoint.path)[0], endpoint) for endpoint in endpoints]
         self._settings = settings
+        self._keys = [*settings.keys, *([Key(digest(settings.api_key))] if settings.api_key else [])]
+        self._cluster_keys = [Key(digest(settings.cluster_key))] if settings.cluster_key else []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
@@ -52,15 +53,17 @@ class _App:
         endpoint = None
         try:
             endpoint = self._find(call)
-            self._authorize(endpoint, http.headers)
+            exchange.error_shape = endpoint.error_shape
+            call.key = self._authorize(endpoint, http.headers)
         except BatonError as error:
             await exchange.fail(error)
         else:
             call.body_type = endpoint.body
             await exchange.run(endpoint)
-        HTTP_REQUESTS.labels(endpoint.path if endpoint else "unknown", exchange.status).inc()
+        seconds = time.perf_counter() - started
+        count_call(call, endpoint.path if endpoint else "unknown", exchange.status, seconds)
         fields = {"id": call.id, "method": http.method, "path": scope["path"][:200], "status": exchange.status}
-        fields |= {"ms": round(1000 * (time.perf_counter() - started), 1), **call.log}
+        fields |= {"ms": round(1000 * seconds, 1), **spent_fields(call), **call.log}
         log_request(logging.DEBUG if endpoint and endpoint.quiet else logging.INFO, fields)
 
     def _find(self, call: Call) -> Endpoint:
@@ -82,22 +85,12 @@ class _App:
         hint = f"Did you mean {meant[0]}?" if meant else "/openapi.json lists what this server supports."
         raise NotFound(f"There is no route {path[:200]}. {hint}")
 
-    def _authorize(self, endpoint: Endpoint, headers: Headers) -> None:
-        settings = self._settings
+    def _authorize(self, endpoint: Endpoint, headers: Headers) -> Key:
         if endpoint.access == "cluster":
-            name, keys = "cluster key", [settings.cluster_key]
-        elif endpoint.access == "api" and settings.api_key:
-            name, keys = "API key", [settings.api_key, settings.cluster_key]
-        else:
-            return
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not token.strip():
-            raise Unauthorized(f"This route needs the {name}. Send it as `Authorization: Bearer KEY`.")
-        # Digests have one length, so the time taken tells neither the key's content nor its length.
-        given = hashlib.sha256(token.encode("latin-1").strip()).digest()
-        matches = [hmac.compare_digest(given, hashlib.sha256(key.strip().encode()).digest()) for key in keys if key]
-        if not any(matches):
-            raise Unauthorized(f"The {name} is wrong.")
+            return find_key(headers, self._cluster_keys, "cluster key")
+        if endpoint.access == "api" and self._keys:
+            return find_key(headers, [*self._keys, *self._cluster_keys], "API key")
+        return ANYONE
 
 
 def _request_id(headers: Headers) -> str:

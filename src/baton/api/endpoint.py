@@ -8,6 +8,24 @@ from typing import Any, Literal
 from starlette.requests import Request
 
 from baton.api.body import convert, parse_json
+from baton.api.catalog import Catalog
+from baton.api.keys import ANYONE, Key
+from baton.api.responses import error_reply
+from baton.request.errors import BatonError
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What a call took of a model."""
+
+    model: str
+    _: KW_ONLY
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt's
+    tokens: int = 0  # generated
+    queue_seconds: float = 0.0  # waiting for an engine, and in it
+    prompt_seconds: float = 0.0  # from then to the first token, or to the vector
+    reply_seconds: float = 0.0  # from the first token to the last
 
 
 @dataclass
@@ -21,6 +39,23 @@ class Call:
     body_type: Any = Any
     headers: dict[str, str] = field(default_factory=dict)  # added to the response, also to an error
     log: dict[str, str | int | float] = field(default_factory=dict)  # added to the log line; never users' text
+    key: Key = ANYONE
+    catalog: Catalog = field(default_factory=Catalog)
+    spent: Spent | None = None  # read once, when the call has ended: for the log, metrics and the key's token limit
+
+    @property
+    def client(self) -> str:
+        """The key's name, or "" if it has none."""
+        return self.key.name
+
+    @property
+    def cache_group(self) -> str:
+        """Only calls with the same group may share cached prefixes. It holds no colon."""
+        return self.key.cache_group
+
+    def may_use(self, model: str) -> bool:
+        """`model` is a served name, not an alias."""
+        return self.key.models is None or model in self.key.models
 
     @cached_property
     def json(self) -> Any:
@@ -52,3 +87,4 @@ class Endpoint:
     access: Literal["public", "api", "cluster"] = "api"
     streams_body: bool = False  # the handler reads `call.pieces`, and no size limit applies
     quiet: bool = False  # polled by machines, so logged only at debug level
+    error_shape: Callable[[BatonError], Any] = error_reply  # the JSON of a refusal, the key's included

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Send
@@ -33,6 +34,7 @@ class Exchange:
     """`status` is what became of the request: after a failure in mid-stream it is that failure's."""
 
     def __init__(self, call: Call, receive: Receive, send: Send, settings: HttpSettings) -> None:
+        self.error_shape: Callable[[BatonError], Any] | None = None  # the route's own shape, once that is known
         self.status = CLIENT_LEFT
         self._call = call
         self._receive = receive
@@ -64,7 +66,11 @@ class Exchange:
     async def fail(self, error: BatonError) -> None:
         self._call.log["error"] = error.code
         if self._open_stream is None:
-            await self._respond(error_response(error))
+            response = error_response(error)
+            if self.error_shape:
+                del response.headers["content-length"]
+                response = json_response(self.error_shape(error), error.status, response.headers)
+            await self._respond(response)
         else:
             self.status = error.status
             await self._send({"type": "http.response.body", "body": self._open_stream.last_words(error)})
@@ -146,6 +152,7 @@ class Exchange:
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.status = status
         extra = _raw_headers([("x-request-id", self._call.id), *self._call.headers.items()])
+        headers = [header for header in headers if header[0].decode() not in self._call.headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers + extra})
 
 

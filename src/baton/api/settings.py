@@ -2,9 +2,12 @@
 
 from msgspec import Struct
 
+from baton.api.keys import Key
+
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
     api_key: str | None = None
+    keys: tuple[Key, ...] = ()  # accepted besides `api_key`
     cluster_key: str | None = None  # without one, the routes that need it do not exist
     cors_origins: tuple[str, ...] = ()  # "*" allows any
     max_body_bytes: int = 16 << 20

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +13,8 @@ import typer
 import baton
 
 # Each is `baton.cli.NAME`, which holds a function NAME, or a Typer `app` of further subcommands.
-COMMANDS = ("serve", "route", "chat", "bench", "run", "rollouts")
+_NAMES = ("serve", "route", "chat", "batch", "models", "bench", "run", "rollouts")
+COMMANDS = tuple(name for name in _NAMES if find_spec(f"baton.cli.{name}"))
 
 
 def build(arguments: Sequence[str]) -> Callable[..., Any]:

@@ -51,6 +51,12 @@ class Unauthorized(BatonError):
     code, status = "invalid_api_key", 401
 
 
+class Forbidden(BatonError):
+    """The key is right, but does not reach this far."""
+
+    code, status = "permission_denied", 403
+
+
 class NotFound(BatonError):
     code, status = "not_found", 404
 
