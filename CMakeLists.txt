@@ -12,17 +12,19 @@ include_directories(csrc)
 option(BATON_SELF_CHECK "Build the native checks in place of the Python module" OFF)
 option(BATON_EMULATE "Emulate AVX-512 with SIMDe, for the native checks" OFF)
 
-add_library(core STATIC
-  csrc/attention_layer.cpp csrc/kv_cache.cpp csrc/machine.cpp csrc/matrix.cpp csrc/memory.cpp
-  csrc/program.cpp csrc/sampler.cpp csrc/thread_pool.cpp csrc/weights.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/operations/*.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS csrc/*module.cpp csrc/operations/*module.cpp)
+list(REMOVE_ITEM sources ${bindings})
+add_library(core STATIC ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/kernels/table.cpp)
+  add_library(${name} OBJECT csrc/kernels/table.cpp csrc/kernels/matmul_table.cpp)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_compile_definitions(${name} PRIVATE
-    BATON_ISA_HEADER="isa/${name}.h" BATON_ISA_NAME="${name}" BATON_ISA_TABLE=${name}_kernels)
+    BATON_ISA_HEADER="isa/${name}.h" BATON_ISA_NAME="${name}" BATON_ISA_TABLE=${name}_kernels
+    BATON_ISA_MATRIX_TABLE=${name}_matrix_kernels)
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
@@ -51,7 +53,7 @@ if(BATON_SELF_CHECK)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NB_STATIC csrc/module.cpp)
+  nanobind_add_module(_core NB_STATIC ${bindings})
   target_link_libraries(_core PRIVATE core)
   install(TARGETS _core LIBRARY DESTINATION baton/backends/cpu)
 endif()

@@ -17,6 +17,7 @@ struct Machine {
   Machine(const std::string& instruction_set, int threads);
 
   const Kernels& kernels;
+  const MatrixKernels& matrix_kernels;
   ThreadPool pool;
 };
 

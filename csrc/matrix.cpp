@@ -13,7 +13,7 @@ int block_tokens(size_t row_bytes, int tokens) {
   return ((tokens + blocks - 1) / blocks + 11) / 12 * 12;  // 12 divides by every kernel's rows
 }
 
-void prepare(const Kernels& kernels, const Panels& part, const float* x, char* prepared) {
+void prepare(const MatrixKernels& kernels, const Panels& part, const float* x, char* prepared) {
   const int width = part.groups * kGroup;
   if (part.order.empty() && part.columns == width) return kernels.prepare(part.format, x, part.groups, prepared);
   thread_local Scratch<float> scratch;
@@ -50,13 +50,13 @@ void Matrix::multiply(Machine& machine, const float* x, int tokens, const float*
     const size_t row_bytes = prepared_bytes(part.format, part.groups);
     char* prepared = scratch.reserve(tokens * row_bytes);
     machine.pool.run(tokens, 4, [&](int token) {
-      prepare(machine.kernels, part, x + size_t(token) * part.columns, prepared + token * row_bytes);
+      prepare(machine.matrix_kernels, part, x + size_t(token) * part.columns, prepared + token * row_bytes);
     });
     const int block = block_tokens(row_bytes, tokens), panels = part.count();
     machine.pool.run((tokens + block - 1) / block * panels, [&](int chunk) {
       const int token = chunk / panels * block, panel = chunk % panels, row = first_row + panel * kLanes;
       const size_t at = size_t(token) * rows_ + row;
-      machine.kernels.multiply({
+      machine.matrix_kernels.multiply({
           .format = part.format,
           .groups = part.groups,
           .tokens = std::min(block, tokens - token),

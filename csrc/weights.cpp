@@ -89,7 +89,7 @@ void quantize(Machine& machine, const FloatWeights& weights, int bits, uint8_t* 
         for (int c = 0; c < columns; c++) block[c][lane] = to_float(in.format, in.data, start(lane) + c);
       }
       QuantizedGroup result;
-      machine.kernels.quantize(bits, block, result);
+      machine.matrix_kernels.quantize(bits, block, result);
       for (int lane = 0; lane < lanes; lane++) {
         uint8_t* row = values + start(lane);
         for (int c = 0; c < columns; c++) row[c] = result.values[c][lane];

@@ -27,7 +27,7 @@ struct QuantizedWeights {
 // Fills values[rows][columns], and scales and zeros [rows][groups of 32 columns].
 void quantize(Machine&, const FloatWeights&, int bits, uint8_t* values, Half* scales, Half* zeros);
 
-// Rows of one format, packed as kernels.h describes.
+// Rows of one format, packed as formats.h describes.
 struct Panels {
   Panels(Machine&, const FloatWeights&);
   Panels(Machine&, const QuantizedWeights&);

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "kernels.h"
+#include "formats.h"
 
 namespace baton {
 namespace {

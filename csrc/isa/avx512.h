@@ -8,7 +8,7 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels.h"
+#include "formats.h"
 
 namespace baton {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-#include "kernels.h"
+#include "formats.h"
 
 namespace baton {
 namespace {

@@ -1,8 +1,8 @@
 // The per-instruction-set layer in plain C++. It defines what each of the others must provide.
 #pragma once
 
+#include "formats.h"
 #include "half.h"
-#include "kernels.h"
 
 namespace baton {
 namespace {
