@@ -96,6 +96,8 @@ class PrepRecv(Message, frozen=True):
     id: str
     name: str
     tokens: list[int]  # (prompt + output)[:end]
+    adapter: str = ""  # with the salt, the request's namespace in the prefix cache
+    cache_salt: str = ""
 
 
 class RemoteSend(Message, frozen=True):
@@ -105,6 +107,8 @@ class RemoteSend(Message, frozen=True):
     tokens: list[int]  # (prompt + output)[:end]
     begin: int
     lease: Lease
+    adapter: str = ""
+    cache_salt: str = ""
 
 
 class Release(Message, frozen=True):
@@ -160,6 +164,21 @@ class DiscardWeights(Message, frozen=True):
     """Forget uploaded and staged weights, because another engine refused them. `Done`."""
 
     id: str
+
+
+class LoadAdapter(Message, frozen=True):
+    """Serve a PEFT folder or hub name as the adapter `name`, in place of one of that name. `Described`."""
+
+    id: str
+    name: str
+    path: str
+
+
+class UnloadAdapter(Message, frozen=True):
+    """`Described`."""
+
+    id: str
+    name: str
 
 
 class GetInfo(Message, frozen=True):

@@ -227,6 +227,10 @@ class Engine(Member):
     def _eject(self, trouble: str) -> None:
         self.status, self._foreign_load = None, 0
         super()._eject(trouble)
+        self.interrupt(trouble)
+
+    def interrupt(self, trouble: str) -> None:
+        """End all calls in progress with `EngineLost`."""
         for tripwire in (*self._tripwires, *(attempt.tripwire for attempt in self.attempts.values())):
             tripwire.trip(EngineLost(trouble))
 

@@ -56,6 +56,18 @@ class Fleet:
         self._watches[member.name] = self.spawn(member.watch())
         self._announce()
 
+    def remove(self, member: Member) -> None:
+        """At once. Requests that it still has go on elsewhere."""
+        log.info("%s has left the fleet", member.name)
+        if isinstance(member, Engine):
+            self.departed += member.totals
+            member.interrupt(f"{member.name} has left the fleet")
+        self._remote.discard(member.name)
+        del self.members[member.name]
+        self._watches.pop(member.name).cancel()
+        self.spawn(member.close())
+        self._announce()
+
     async def follow(self, sources: dict[str, Kind]) -> None:
         """Make the remote members those behind these URLs. One that is gone finishes its requests first."""
         self.adopt(sources)
@@ -75,7 +87,7 @@ class Fleet:
             if member.leaving == (member.name in wanted):
                 member.set_leaving(not member.leaving)
             if member.leaving and member.idle:
-                self._forget(member)
+                self.remove(member)
 
     async def close(self) -> None:
         while self._tasks:  # a task may start another as it ends
@@ -102,16 +114,6 @@ class Fleet:
         engine = Engine(address.name, RemoteLink(address, self._settings), self._settings)
         engine.replaceable = lambda: any(o.state == "up" for name in engine.model_names for o in self.serving(name))
         return engine
-
-    def _forget(self, member: Member) -> None:
-        log.info("%s has left the fleet", member.name)
-        if isinstance(member, Engine):
-            self.departed += member.totals
-        self._remote.remove(member.name)
-        del self.members[member.name]
-        self._watches.pop(member.name).cancel()
-        self.spawn(member.close())
-        self._announce()
 
     def _announce(self) -> None:
         self.engines = [member for member in self.members.values() if isinstance(member, Engine)]

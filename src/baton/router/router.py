@@ -56,6 +56,10 @@ class Router:
         """An engine of this command. It need not be listening yet."""
         self.fleet.add(Engine(name, LocalLink(name, transport, address), self.settings))
 
+    def remove_local(self, name: str) -> None:
+        """Undo `add_local`. The name is free again at once."""
+        self.fleet.remove(self.fleet.members[name])
+
     def add_engine(self, url: str, kind: Kind = "engine") -> str:
         """A server elsewhere, or all those behind a DNS name. Returns the URL in its usual form."""
         url = normalize_url(url)

@@ -5,8 +5,6 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 
 from baton.request.errors import SetupError
 from baton.service.config import WorkerConfig
@@ -14,6 +12,7 @@ from baton.service.loop import Loop, run_step
 from baton.service.mailbox import Mailbox
 from baton.service.messages import ToWorker
 from baton.service.service import Predictor, Service
+from baton.user_code import load_named
 from baton.wire import create_transport
 from baton.workers import Context
 
@@ -40,21 +39,7 @@ def run(config: WorkerConfig, context: Context) -> None:
 
 
 def _load(target: str) -> type[Service | Loop]:
-    file, _, name = target.rpartition(":")
-    path = Path(file).resolve()
-    # It runs under its own name, as an import would, unless that would displace another module.
-    module_name = f"baton_user_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = spec_from_file_location(module_name, path)
-    if not name or spec is None or spec.loader is None:
-        raise SetupError(f"{target!r} is not FILE.py:CLASS")
-    if not path.is_file():
-        raise SetupError(f"{file} does not exist")
-    sys.path.insert(0, str(path.parent))
-    sys.modules[module_name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    cls = getattr(module, name, None)
-    if cls is None:
-        raise SetupError(f"{file} does not define {name!r}")
+    cls = load_named(target, as_program=True)
     if not (isinstance(cls, type) and issubclass(cls, Service | Loop)):
         raise SetupError(f"{target} is not a subclass of baton.Service or baton.Loop")
     base, required = (Loop, "step") if issubclass(cls, Loop) else (Service, "predict")
@@ -63,7 +48,7 @@ def _load(target: str) -> type[Service | Loop]:
     for method in ("setup", required, "decode_request", "encode_response"):
         function = getattr(cls, method, None)
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            raise SetupError(f"{name}.{method} must be a plain def, not an async one")
+            raise SetupError(f"{cls.__name__}.{method} must be a plain def, not an async one")
     return cls
 
 
