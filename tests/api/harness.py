@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import random
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -19,8 +20,9 @@ from baton.api.server import serve
 from baton.api.settings import HttpSettings
 from baton.checkpoints import read_text_files
 from baton.request.commands import EngineInfo
-from baton.request.events import Event
+from baton.request.events import Event, Logprob, Started, Tokens
 from baton.request.generation import Request
+from baton.text.tokenizer import Tokenizer
 from tests.support.models import EOS_ID, TOKENS, tiny_llama
 
 
@@ -109,6 +111,28 @@ class ScriptedGeneration:
 
     def close(self) -> None:
         self.closed = True
+
+
+def started(request, fingerprint="fp", version=0):
+    return Started(request.id, "engine-0", fingerprint, version, 0)
+
+
+def says(text, seed=0, finish="stop"):
+    """Every choice says `text`, the last choice first, in runs of ids of random lengths."""
+    spoken = Tokenizer.load(tiny_llama()).encode(text) + [EOS_ID] * (finish == "stop")
+
+    async def script(requests):
+        draw = random.Random(seed)
+        for request in reversed(requests):
+            yield [started(request)]
+            ids = spoken
+            while ids:
+                size = draw.choice([1, 1, 2, 5, 60])
+                run, ids = ids[:size], ids[size:]
+                scores = None if request.logprobs is None else [Logprob(-1.0, [(each, -1.0)]) for each in run]
+                yield [Tokens(request.id, run, scores, None if ids else finish)]
+
+    return script
 
 
 def engine_info(model: str) -> EngineInfo:

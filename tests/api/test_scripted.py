@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import random
 import threading
 
 import openai
@@ -11,10 +10,10 @@ import pytest
 from baton.api.openai import llm_endpoints
 from baton.frontend import Frontends, parse_defaults
 from baton.request.errors import EngineLost, Overloaded, SetupError
-from baton.request.events import Logprob, Started, Tokens
+from baton.request.events import Tokens
 from baton.request.generation import GuideSource, Sampling
 from baton.text.tokenizer import Tokenizer
-from tests.api.harness import ScriptedRouter, serving
+from tests.api.harness import ScriptedRouter, says, serving, started
 from tests.support.models import EOS_ID, tiny_llama
 
 HELLO = {"model": "a", "messages": [{"role": "user", "content": "Hello"}]}
@@ -45,27 +44,6 @@ def site(frontends):
 def client(site):
     with site.client() as client:
         yield client
-
-
-def started(request, fingerprint="fp"):
-    return Started(request.id, "engine-0", fingerprint, 0, 0)
-
-
-def says(text, seed=0, finish="stop"):
-    """Every choice says `text`, the last choice first, in runs of ids of random lengths."""
-
-    async def script(requests):
-        draw = random.Random(seed)
-        for request in reversed(requests):
-            yield [started(request)]
-            ids = tokenizer.encode(text) + [EOS_ID] * (finish == "stop")
-            while ids:
-                size = draw.choice([1, 1, 2, 5, 60])
-                run, ids = ids[:size], ids[size:]
-                scores = None if request.logprobs is None else [Logprob(-1.0, [(each, -1.0)]) for each in run]
-                yield [Tokens(request.id, run, scores, None if ids else finish)]
-
-    return script
 
 
 def streamed(client, **fields):
@@ -217,6 +195,8 @@ SCHEMA = {"type": "object", "properties": {"z": {}, "a": {}}}
         ({"guided_regex": "null"}, "regex", "null"),
         ({"guided_choice": ["a"]}, "choice", '["a"]'),
         ({"guided_grammar": "start: /a/"}, "grammar", "start: /a/"),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "grammar", 'root ::= "a"'),
+        ({"json_schema": SCHEMA, "grammar": ""}, "json_schema", json.dumps(SCHEMA)),
     ],
 )
 def test_every_spelling_of_a_guide_reaches_the_engine(router, site, fields, kind, text):

@@ -1,6 +1,6 @@
 """What a handler can return, and OpenAI's error shape."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,14 +38,21 @@ class Stream:
     media_type: str = f"{EVENT_STREAM}; charset=utf-8"  # without the charset, `requests` reads it as Latin-1
     headers: Mapping[str, str] = field(default_factory=dict)
     status: int = 200
+    error_event: Callable[[BatonError], bytes] | None = None  # for a dialect that has its own
 
     def last_words(self, error: BatonError) -> bytes:
+        if self.error_event:
+            return self.error_event(error)
         reply = error_reply(error)
         return server_sent_event(reply) if self.media_type.startswith(EVENT_STREAM) else _encode(reply) + b"\n"
 
 
 def server_sent_event(value: Any) -> bytes:
     return b"data: %b\n\n" % one_line_json(value)
+
+
+def named_event(name: str, value: Any) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), server_sent_event(value))
 
 
 def one_line_json(value: Any) -> bytes:
@@ -65,10 +72,10 @@ def error_reply(error: BatonError) -> ErrorReply:
     return ErrorReply(ErrorDetail(error.message, kind, error.param, error.code))
 
 
-def error_response(error: BatonError) -> Response:
+def error_response(error: BatonError, shape: Callable[[BatonError], Any] = error_reply) -> Response:
     headers = {}
     if error.status in (429, 503):
         headers["retry-after"] = str(RETRY_AFTER_SECONDS)
     elif error.status == 401:
         headers["www-authenticate"] = "Bearer"
-    return json_response(error_reply(error), error.status, headers)
+    return json_response(shape(error), error.status, headers)

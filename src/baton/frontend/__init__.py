@@ -1,7 +1,9 @@
 """Messages in, text and tool calls out. Text lives here: engines see token ids and guides only."""
 
 from baton.frontend.choice import Choice, ToolCall, Update
-from baton.frontend.frontend import Frontend, Frontends
+from baton.frontend.frontend import Frontend
+from baton.frontend.frontends import Frontends
+from baton.frontend.guided import GuidedOptions
 from baton.frontend.options import Options, parse_defaults
 from baton.frontend.prompts import Conversation, Prompt
 from baton.frontend.run import Run
@@ -15,6 +17,7 @@ __all__ = [
     "Conversation",
     "Frontend",
     "Frontends",
+    "GuidedOptions",
     "Options",
     "Prompt",
     "Reasoning",

@@ -1,6 +1,8 @@
 """What a caller can set of a generation, and the range of each setting."""
 
+import contextlib
 import secrets
+from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
@@ -15,10 +17,11 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_TOP_LOGPROBS = 20
+REST_OF_CONTEXT = -1  # as `max_tokens`, in llama.cpp's spelling
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature overflows float32 logits
 _RANGES: dict[str, tuple[float, float]] = {
-    "max_tokens": (0, MAX_TOKENS),
+    "max_tokens": (REST_OF_CONTEXT, MAX_TOKENS),
     "n": (1, MAX_N),
     "seed": (-(2**63), 2**64 - 1),
     "temperature": (0, 2),
@@ -29,6 +32,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
     "logprobs": (0, MAX_TOP_LOGPROBS),
+    "priority": (-(2**31), 2**31 - 1),
 }
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _MAY_HAVE_DEFAULTS = ("max_tokens", *_SAMPLING)
@@ -53,6 +57,10 @@ class CommonOptions(msgspec.Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    processed_logprobs: bool = False  # after penalties, the guide, temperature and filters
+    cache_salt: str = ""
+    priority: int = 0  # lower goes first
+    user: str | int = ""
 
 
 class Options(CommonOptions, kw_only=True, forbid_unknown_fields=True):
@@ -84,9 +92,13 @@ class Options(CommonOptions, kw_only=True, forbid_unknown_fields=True):
         check_count("stop", max(map(len, self.stops), default=0), MAX_STOP_LENGTH, "characters in one string")
         check_count("stop_token_ids", len(self.stop_token_ids), MAX_STOP_TOKEN_IDS, "ids")
 
-    def sampling(self, defaults: "Options") -> Sampling:
-        """Draws a seed if there is none. As in vLLM and llama.cpp, -1 means no seed and no `top_k`."""
-        values = [(name, getattr(source, name)) for source in (defaults, self) for name in _SAMPLING]
+    @property
+    def seeded(self) -> bool:
+        return self.seed not in (None, -1)
+
+    def sampling(self, *defaults: "Options") -> Sampling:
+        """Later defaults win. Draws a seed if there is none. As in vLLM, -1 means no seed and no `top_k`."""
+        values = [(name, getattr(source, name)) for source in (*defaults, self) for name in _SAMPLING]
         given = {name: value for name, value in values if value is not None}
         if given.get("temperature", 1) < _GREEDY_BELOW or given.get("top_p") == 0:
             given |= {"temperature": 0.0, "top_p": 1.0}
@@ -104,6 +116,26 @@ def parse_defaults(text: str | None) -> Options:
         return Options.of(**settings)
     except (msgspec.DecodeError, InvalidRequest) as error:
         raise SetupError(f"""--sampling-defaults takes a JSON object like '{{"top_p": 0.9}}': {error}""") from None
+
+
+def defaults_of_model(files: Mapping[str, str]) -> Options:
+    """The sampling settings in a model's generation_config.json. One that is out of range is passed over."""
+    config, settings = msgspec.json.decode(files.get("generation_config.json", "{}")), {}
+    for name in _SAMPLING:
+        with contextlib.suppress(InvalidRequest):
+            settings[name] = getattr(Options.of(**{name: config.get(name)}), name)
+    return Options(**settings)
+
+
+def describe_defaults(sources: Mapping[str, Options]) -> str:
+    """Each setting that applies, and where it comes from. Later sources win."""
+    applied = {
+        name: f"{name}={value} ({source})"
+        for source, options in sources.items()
+        for name in _MAY_HAVE_DEFAULTS
+        if (value := getattr(options, name)) is not None
+    }
+    return ", ".join(applied.values())
 
 
 def check_range(name: str, value: float | None, low: float, high: float) -> None:

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 
-from baton.frontend.frontend import Frontend, Frontends
+from baton.frontend.frontend import Frontend
+from baton.frontend.frontends import Frontends
 from baton.request.errors import Unavailable
 from baton.router import Router, RouterSettings
 
@@ -23,4 +24,5 @@ async def remote_frontend(
         except TimeoutError:
             reasons = "".join(f"; {member.trouble}" for member in router.fleet.members.values())
             raise Unavailable(f"no engine is in service at {', '.join(urls)}{reasons}") from None
-        yield await Frontends(router).get(model)
+        # A trainer must know the distribution that it sampled from, so a model's own filters stay off.
+        yield await Frontends(router, generation_config=False).get(model)

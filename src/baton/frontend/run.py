@@ -1,20 +1,43 @@
 """The choices of one call, while they are generated."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+from msgspec.structs import replace
 from prometheus_client import Counter, Histogram
 
 from baton.frontend.choice import Choice, Update
 from baton.request.errors import Unavailable
-from baton.request.events import Event, Tokens
+from baton.request.events import Event, Started, Tokens
+from baton.request.generation import Request
 from baton.router import Generation
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120)
-FIRST_TOKEN = Histogram("baton_first_token_seconds", "From a choice's submission to its first token", buckets=_SECONDS)
-TOKEN_GAP = Histogram("baton_token_gap_seconds", "Between two arrivals of a choice's tokens", buckets=_SECONDS)
-FINISHED = Counter("baton_choices_finished", "Choices that came to their end", ["reason"])
+FIRST_TOKEN = Histogram(
+    "baton_first_token_seconds", "From a choice's submission to its first token", ["model"], buckets=_SECONDS
+)
+TOKEN_GAP = Histogram(
+    "baton_token_gap_seconds", "Between two arrivals of a choice's tokens", ["model"], buckets=_SECONDS
+)
+FINISHED = Counter("baton_choices_finished", "Choices that came to their end", ["model", "reason"])
 _GAPS_AT_ONCE = 64  # after a model step has emptied the CPU's caches, the first `observe` costs ten times the next
+
+
+class Times:
+    """Where a call's time went, by its first start and its last event."""
+
+    def __init__(self) -> None:
+        self.queue_seconds = self.prompt_seconds = self.reply_seconds = 0.0
+        self._submitted = time.perf_counter()
+        self._started: float | None = None
+
+    def start(self, event: Started, now: float) -> None:
+        if self._started is None:
+            self._started, self.queue_seconds = now, event.queued_seconds
+            self.prompt_seconds = max(now - self._submitted - event.queued_seconds, 0.0)
+
+    def advance(self, now: float) -> None:
+        self.reply_seconds = now - (self._started or now)
 
 
 class Run:
@@ -23,8 +46,14 @@ class Run:
     Nothing is sent before the first of those. Whoever iterates must `close` it, which cancels what is unfinished.
     """
 
-    def __init__(self, choices: Mapping[str, Choice], submit: Callable[[], Generation]) -> None:
+    def __init__(
+        self, model: str, requests: Sequence[Request], choices: Mapping[str, Choice], submit: Callable[[], Generation]
+    ) -> None:
+        self.model = model
         self.choices = list(choices.values())
+        self.times = Times()
+        self.weight_versions: set[int] = set()  # of all the engines that have worked on it so far
+        self._scores = _SharedScores(requests) if len(requests) > 1 and requests[0].prompt_logprobs else None
         self._by_id = choices
         self._submit = submit
         self._generation: Generation | None = None
@@ -60,9 +89,10 @@ class Run:
     async def __anext__(self) -> list[Update]:
         if self._generation is None:
             self._last_arrival = [time.perf_counter()] * len(self.choices)
-            self._generation = self._submit()
+            self.times, self._generation = Times(), self._submit()
         while self._unfinished:
-            if updates := self._apply(await anext(self._generation), self._generation):
+            events = await anext(self._generation)
+            if updates := self._apply(self._scores.share(events) if self._scores else events, self._generation):
                 return updates
         raise StopAsyncIteration
 
@@ -87,6 +117,8 @@ class Run:
             if choice.finish_reason is not None:  # at a stop string, which the engine ran past
                 continue
             if not isinstance(event, Tokens):
+                self.times.start(event, now)
+                self.weight_versions.add(event.weight_version)
                 if update := choice.start(event):
                     updates.append(update)
                 continue
@@ -95,18 +127,42 @@ class Run:
             if choice.token_ids:
                 self._gaps.append(now - self._last_arrival[choice.index])
             else:
-                FIRST_TOKEN.observe(now - self._last_arrival[choice.index])
+                FIRST_TOKEN.labels(self.model).observe(now - self._last_arrival[choice.index])
             self._last_arrival[choice.index] = now
             updates.append(choice.advance(event))
             if choice.finish_reason is not None:
                 self._unfinished -= 1
-                FINISHED.labels(choice.finish_reason).inc()
+                FINISHED.labels(self.model, choice.finish_reason).inc()
                 if event.finish is None:
                     generation.cancel(event.id)
+        self.times.advance(now)
         if len(self._gaps) >= _GAPS_AT_ONCE:
             self._report_gaps()
         return updates
 
     def _report_gaps(self) -> None:
+        histogram = TOKEN_GAP.labels(self.model)
         while self._gaps:
-            TOKEN_GAP.observe(self._gaps.pop())
+            histogram.observe(self._gaps.pop())
+
+
+class _SharedScores:
+    """Only choice 0 scores its prompt. The events of the others wait until it has, and then start with its scores."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._scorers = {request.id: requests[index - request.choice].id for index, request in enumerate(requests)}
+        self._starts: dict[str, Started] = {}  # this and the next by the scorer's id
+        self._held: dict[str, list[Event]] = {}
+
+    def share(self, events: list[Event]) -> list[Event]:
+        ready = []
+        for event in events:
+            scorer = self._scorers[event.id]
+            self._held.setdefault(scorer, []).append(event)
+            if event.id == scorer and isinstance(event, Started):
+                self._starts.setdefault(scorer, event)
+            if start := self._starts.get(scorer):
+                for held in self._held.pop(scorer):
+                    is_start = isinstance(held, Started)
+                    ready.append(replace(held, prompt_logprobs=start.prompt_logprobs) if is_start else held)
+        return ready

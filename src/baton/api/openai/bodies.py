@@ -1,33 +1,12 @@
 """Request bodies. Fields that are not named here are ignored, unless `unsupported` knows them."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from baton.frontend import Conversation, Options
-from baton.frontend.options import CommonOptions
+from baton.frontend import Conversation, GuidedOptions
 from baton.request.generation import GuideSource
-
-Schema = dict[str, Any] | bool | str  # a string holds the schema as JSON
-
-
-class NamedSchema(Struct):
-    schema: Schema
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-    schema: Schema | None = None  # where llama.cpp's clients put it
-
-
-class StructuredOutputs(Struct):
-    json: Schema | None = None
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
 
 
 class StreamOptions(Struct):
@@ -35,23 +14,13 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(CommonOptions, kw_only=True):
+class GenerationBody(GuidedOptions, kw_only=True):
     model: str | None = None
-    max_completion_tokens: int | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-
-    def options(self, **particular: Any) -> Options:
-        common = {name: getattr(self, name) for name in CommonOptions.__struct_fields__}
-        return Options(**common | particular)
+    prompt_logprobs: int | None = None  # how many alternatives go with each prompt token's logprob
 
 
 class CompletionBody(GenerationBody, kw_only=True):

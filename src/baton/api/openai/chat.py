@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from baton.api.endpoint import Call
 from baton.api.openai.bodies import ChatBody
-from baton.api.openai.guided import guide_of
-from baton.api.openai.logprobs import chat_logprobs
+from baton.api.openai.calls import frontend_for
+from baton.api.openai.logprobs import chat_logprobs, prompt_scores
 from baton.api.openai.replies import (
     ChatChoice,
     ChatChunk,
@@ -17,7 +17,7 @@ from baton.api.openai.replies import (
     ToolCall,
 )
 from baton.api.openai.unsupported import refuse_unsupported, unsupported
-from baton.api.openai.writer import Writer, token_limit
+from baton.api.openai.writer import Writer, options_of
 from baton.api.responses import Stream
 from baton.frontend import CallArguments, CallStarted, Choice, Content, Frontend, Frontends, Reasoning, Run, Update
 from baton.frontend.options import MAX_TOP_LOGPROBS, check_range
@@ -32,9 +32,9 @@ async def chat(frontends: Frontends, call: Call) -> Reply | Stream:
     check_range("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    options = body.options(max_tokens=token_limit(body), logprobs=body.top_logprobs if body.logprobs else None)
-    frontend = await frontends.get(body.model)
-    prompt = await frontend.chat_prompt(body.conversation(guide_of(body)))
+    options = options_of(body, body.top_logprobs if body.logprobs else None)
+    frontend = await frontend_for(frontends, call, body.model)
+    prompt = await frontend.chat_prompt(body.conversation(body.guide()))
     return await _ChatWriter(call, frontend, frontend.generate([prompt], options)).respond()
 
 
@@ -51,8 +51,7 @@ class _ChatWriter(Writer):
     def whole(self) -> ChatCompletion:
         first = self.run.choices[0]
         reply: ChatCompletion = self.envelope(ChatCompletion, first, list(map(self._whole_choice, self.run.choices)))
-        if self._chat.return_token_ids:
-            reply.prompt_token_ids = first.prompt.token_ids
+        self._describe_prompt(reply, first)
         return reply
 
     def chunks(self, update: Update) -> Iterator[ChatChunk]:
@@ -63,7 +62,7 @@ class _ChatWriter(Writer):
         if update.deltas or (update.token_ids and (body.logprobs or body.return_token_ids)):
             part = ChatChunkChoice(choice.index, _delta(update))
             if body.logprobs:
-                part.logprobs = chat_logprobs(self.names, update.token_ids, update.logprobs)
+                part.logprobs = chat_logprobs(self.names, update.token_ids, update.logprobs, body.top_logprobs)
             if body.return_token_ids:
                 part.token_ids = update.token_ids
             yield self.envelope(ChatChunk, choice, [part])
@@ -78,9 +77,15 @@ class _ChatWriter(Writer):
         for choice in self.run.choices:
             delta = ChatMessage(role="assistant", content=None if self._chat.tools else "")
             chunk: ChatChunk = self.envelope(ChatChunk, started, [ChatChunkChoice(choice.index, delta)])
-            if self._chat.return_token_ids and choice.index == 0:
-                chunk.prompt_token_ids = choice.prompt.token_ids
+            if choice.index == 0:
+                self._describe_prompt(chunk, started)
             yield chunk
+
+    def _describe_prompt(self, reply: ChatCompletion | ChatChunk, started: Choice) -> None:
+        if self._chat.return_token_ids:
+            reply.prompt_token_ids = started.prompt.token_ids
+        if self._chat.prompt_logprobs is not None:
+            reply.prompt_logprobs = prompt_scores(self.names, started, self._chat.prompt_logprobs)
 
     def _whole_choice(self, choice: Choice) -> ChatChoice:
         message = ChatMessage(role="assistant", content=choice.text, refusal=None)
@@ -92,8 +97,9 @@ class _ChatWriter(Writer):
                 ToolCall(id=call.id, type="function", function=FunctionCall(name=call.name, arguments=call.arguments))
                 for call in choice.tool_calls
             ]
-        logprobs = chat_logprobs(self.names, choice.token_ids, choice.logprobs) if self._chat.logprobs else None
-        result = ChatChoice(choice.index, message, logprobs, choice.finish_reason)
+        result = ChatChoice(choice.index, message, None, choice.finish_reason)
+        if self._chat.logprobs:
+            result.logprobs = chat_logprobs(self.names, choice.token_ids, choice.logprobs, self._chat.top_logprobs)
         if self._chat.return_token_ids:
             result.token_ids = choice.token_ids
         return result

@@ -5,12 +5,13 @@ from itertools import accumulate
 from typing import cast
 
 from baton.api.endpoint import Call
+from baton.api.model_names import model_names
 from baton.api.openai.bodies import CompletionBody
-from baton.api.openai.guided import guide_of
-from baton.api.openai.logprobs import completion_logprobs
+from baton.api.openai.calls import frontend_for
+from baton.api.openai.logprobs import completion_logprobs, prompt_scores
 from baton.api.openai.replies import Completion, CompletionChoice, Reply
 from baton.api.openai.unsupported import refuse_unsupported, unsupported
-from baton.api.openai.writer import Writer, token_limit
+from baton.api.openai.writer import Writer, options_of
 from baton.api.responses import Stream
 from baton.frontend import Choice, Content, Frontend, Frontends, Prompt, Run, Update
 from baton.request.errors import InvalidRequest
@@ -27,17 +28,16 @@ async def complete(frontends: Frontends, call: Call, lease: str | None = None) -
         raise unsupported("tools", "Only /v1/chat/completions calls tools.")
     # Clients of /v1/engines/NAME often have a fixed name, so one that is not served here is passed over.
     in_path = call.http.path_params.get("name")
-    frontend = await frontends.get(in_path if in_path in frontends.router.models else body.model)
+    served = in_path and any(model.name == in_path for model in model_names(frontends.router, call))
+    frontend = await frontend_for(frontends, call, in_path if served else body.model)
     prompts = await prompts_of(frontend, body)
-    max_tokens, logprobs = token_limit(body), None if body.logprobs is False else body.logprobs
-    options = body.options(
-        max_tokens=DEFAULT_MAX_TOKENS if max_tokens is None and frontend.defaults.max_tokens is None else max_tokens,
-        logprobs=None if logprobs is None else int(logprobs),
-        prompt_logprobs=body.echo and logprobs is not None,
-        guide=guide_of(body),
-    )
+    alternatives = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
+    options = options_of(body, alternatives, score_prompt=body.echo and alternatives is not None)
+    options.guide = body.guide()
+    if options.max_tokens is None and frontend.defaults.max_tokens is None:
+        options.max_tokens = DEFAULT_MAX_TOKENS
     run = frontend.generate(prompts, options, lease)
-    return await _CompletionWriter(call, frontend, run, scored=logprobs is not None).respond()
+    return await _CompletionWriter(call, frontend, run, alternatives).respond()
 
 
 async def prompts_of(frontend: Frontend, body: CompletionBody) -> list[Prompt]:
@@ -57,12 +57,13 @@ class _CompletionWriter(Writer):
     id_prefix = "cmpl"
     chunk_type = Completion
 
-    def __init__(self, call: Call, frontend: Frontend, run: Run, scored: bool) -> None:
+    def __init__(self, call: Call, frontend: Frontend, run: Run, alternatives: int | None) -> None:
         super().__init__(call, frontend, run)
         self._completion: CompletionBody = call.body
         self._prompts = _split(self._completion.prompt)
         self._frontend = frontend
-        self._scored = scored
+        self._scored = scored = alternatives is not None
+        self._alternatives = alternatives or 0
         self.text_only &= not scored
         # For each choice's `text_offset`: a reader of its tokens, and the characters so far.
         self._readers = [frontend.detokenizer(self._completion.skip_special_tokens) for _ in run.choices if scored]
@@ -78,7 +79,14 @@ class _CompletionWriter(Writer):
     def chunks(self, update: Update) -> Iterator[Completion]:
         text = "".join([delta.text for delta in update.deltas if type(delta) is Content])
         part = self._part(update.choice, update.is_first, text, update.token_ids, update.logprobs, update.finish_reason)
-        if part.text or part.finish_reason or part.logprobs or part.token_ids or part.prompt_token_ids:
+        if (
+            part.text
+            or part.finish_reason
+            or part.logprobs
+            or part.token_ids
+            or part.prompt_token_ids
+            or part.prompt_logprobs
+        ):
             chunk: Completion = self.envelope(Completion, update.choice, [part])
             if part.finish_reason:
                 chunk.engines = self.run.engines
@@ -92,6 +100,8 @@ class _CompletionWriter(Writer):
             part.token_ids = ids
             if is_first:
                 part.prompt_token_ids = choice.prompt.token_ids
+        if is_first and self._completion.prompt_logprobs is not None:
+            part.prompt_logprobs = prompt_scores(self.names, choice, self._completion.prompt_logprobs)
         scored_ids, scores, offsets = ids, cast(list[Logprob | None], logprobs), list[int]()
         if is_first and self._completion.echo:
             echo, offsets = self._echo(choice)
@@ -101,7 +111,7 @@ class _CompletionWriter(Writer):
             for token_id in ids:
                 offsets.append(self._lengths[choice.index])
                 self._lengths[choice.index] += len(self._readers[choice.index].feed(token_id))
-            part.logprobs = completion_logprobs(self.names, scored_ids, scores, offsets)
+            part.logprobs = completion_logprobs(self.names, scored_ids, scores, offsets, self._alternatives)
         return part
 
     def _echo(self, choice: Choice) -> tuple[str, list[int]]:

@@ -3,20 +3,20 @@
 import time
 
 from baton.api.endpoint import Call
+from baton.api.model_names import ModelName, find_model, model_names
 from baton.api.openai.replies import ModelCard, ModelList
 from baton.frontend import Frontends
-from baton.request.commands import EngineInfo
 from baton.request.errors import Unavailable
 
 _STARTED = int(time.time())
 
 
 async def list_models(frontends: Frontends, call: Call) -> ModelList:
-    return ModelList([_card(info) for info in frontends.router.models.values()])
+    return ModelList(list(map(_card, model_names(frontends.router, call))))
 
 
 async def describe_model(frontends: Frontends, call: Call) -> ModelCard:
-    return _card(frontends.info(call.http.path_params["name"]))
+    return _card(find_model(frontends.router, call, call.http.path_params["name"]))
 
 
 async def health(frontends: Frontends, call: Call) -> dict[str, str]:
@@ -25,5 +25,8 @@ async def health(frontends: Frontends, call: Call) -> dict[str, str]:
     return {"status": "ok"}
 
 
-def _card(info: EngineInfo) -> ModelCard:
-    return ModelCard(info.model, _STARTED, info.context)
+def _card(model: ModelName) -> ModelCard:
+    card = ModelCard(model.name, _STARTED, parent=None if model.served == model.base else model.base)
+    if model.info:
+        card.max_model_len, card.task = model.info.context, model.info.task
+    return card

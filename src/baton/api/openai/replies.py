@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from baton.request.commands import Task
+
 
 class PromptDetails(Struct):
     cached_tokens: int
@@ -21,6 +23,8 @@ class Reply(Struct, kw_only=True):
     created: int
     model: str
     system_fingerprint: str
+    weight_version: int
+    weight_versions: list[int] | UnsetType = UNSET  # all that had a part in it, if an update came in between
     usage: Usage | UnsetType | None = UNSET
     engines: list[str] | UnsetType = UNSET  # on a chunk that finishes a choice, since headers cannot tell of a move
 
@@ -33,6 +37,15 @@ class TokenScore(Struct):
 
 class ChosenTokenScore(TokenScore):
     top_logprobs: list[TokenScore]
+
+
+class RankedScore(Struct):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+PromptScores = list[dict[int, RankedScore] | None]  # by token id; the first token has none
 
 
 class ChatLogprobs(Struct):
@@ -74,6 +87,7 @@ class ChatChoice(Struct):
 class ChatCompletion(Reply, kw_only=True):
     object: Literal["chat.completion"] = "chat.completion"
     choices: list[ChatChoice]
+    prompt_logprobs: PromptScores | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 
@@ -88,6 +102,7 @@ class ChatChunkChoice(Struct):
 class ChatChunk(Reply, kw_only=True):
     object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
     choices: list[ChatChunkChoice]
+    prompt_logprobs: PromptScores | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 
@@ -107,6 +122,7 @@ class CompletionChoice(Struct):
     finish_reason: str | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptScores | UnsetType = UNSET
 
 
 class Completion(Reply, kw_only=True):
@@ -117,7 +133,9 @@ class Completion(Reply, kw_only=True):
 class ModelCard(Struct):
     id: str
     created: int
-    max_model_len: int
+    max_model_len: int | UnsetType = UNSET  # this and the next are known while the model is loaded
+    task: Task | UnsetType = UNSET
+    parent: str | None = None  # an adapter's base
     object: Literal["model"] = "model"
     owned_by: str = "baton"
 

@@ -3,6 +3,7 @@
 from baton.api.body import convert
 from baton.api.endpoint import Call
 from baton.api.openai.bodies import ChatBody, DetokenizeBody, TokenizeBody
+from baton.api.openai.calls import frontend_for
 from baton.api.openai.logprobs import TokenNames
 from baton.api.openai.replies import Detokenized, Tokenized, TokenizerInfo
 from baton.frontend import Frontends
@@ -18,7 +19,7 @@ async def tokenize(frontends: Frontends, call: Call) -> Tokenized:
     body: TokenizeBody = call.body
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Send either `prompt` or `messages`.", "prompt")
-    frontend = await frontends.get(body.model)
+    frontend = await frontend_for(frontends, call, body.model)
 
     def work() -> Tokenized:
         if body.prompt is None:
@@ -36,7 +37,7 @@ async def tokenize(frontends: Frontends, call: Call) -> Tokenized:
 
 async def detokenize(frontends: Frontends, call: Call) -> Detokenized:
     body: DetokenizeBody = call.body
-    frontend = await frontends.get(body.model)
+    frontend = await frontend_for(frontends, call, body.model)
     check_count("tokens", len(body.tokens), MAX_LENGTH, "ids")
 
     def work() -> Detokenized:
@@ -47,7 +48,7 @@ async def detokenize(frontends: Frontends, call: Call) -> Detokenized:
 
 
 async def tokenizer_info(frontends: Frontends, call: Call) -> TokenizerInfo:
-    frontend = await frontends.get(call.http.query_params.get("model"))
+    frontend = await frontend_for(frontends, call, call.http.query_params.get("model"))
     named, template = frontend.tokenizer.config.get, frontend.renderer.template
     return TokenizerInfo(
         bos_token=named("bos_token"),

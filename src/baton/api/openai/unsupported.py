@@ -20,12 +20,8 @@ _ADVICE = {
     "allowed_token_ids": "Use `logit_bias` or `structured_outputs`.",
     "logits_processors": "Use `logit_bias` or `structured_outputs`.",
     "truncate_prompt_tokens": "Cut the ids from /tokenize, and send them as `prompt`.",
-    "prompt_logprobs": "Use `echo` with `logprobs` at /v1/completions.",
     "chat_template": "Render it yourself, and send the text to /v1/completions.",
-    "cache_salt": "All clients share one prefix cache.",
     "mirostat": "Use `top_p` or `min_p`.",
-    "grammar": "Use `structured_outputs.grammar`, in Lark's syntax.",
-    "json_schema": "Use `response_format`.",
     "structural_tag": "Use `tools` or `structured_outputs.grammar`.",
     "guided_whitespace_pattern": _WHITESPACE,
 }

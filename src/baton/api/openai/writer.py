@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 from baton.api.endpoint import Call
 from baton.api.openai.bodies import GenerationBody
+from baton.api.openai.calls import record
 from baton.api.openai.logprobs import TokenNames
 from baton.api.openai.replies import PromptDetails, Reply, Usage
 from baton.api.responses import Stream, one_line_json, server_sent_event
-from baton.frontend import Choice, Content, Frontend, Run, Update
+from baton.frontend import Choice, Content, Frontend, Options, Run, Update
 from baton.frontend.frontend import in_thread_if_long
-from baton.frontend.options import MAX_TOKENS, check_range
+from baton.frontend.options import MAX_TOP_LOGPROBS, check_range
 
 _PLACEHOLDER = secrets.token_hex(16)
 
@@ -29,12 +30,12 @@ class Writer(ABC):
         self.run = run
         self.names = TokenNames(frontend, body.return_tokens_as_token_ids)
         self.text_only = not (body.return_token_ids or body.stream_options.continuous_usage_stats)
-        self._frames: dict[tuple[int, str], list[bytes]] = {}
+        self._frames: dict[tuple[int, str, int, int], list[bytes]] = {}
         self._call = call
         self._body = body
         self._id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._created = int(time.time())
-        self._model = call.log["model"] = frontend.info.model
+        self._model = frontend.name
 
     @abstractmethod
     def whole(self) -> Reply: ...
@@ -43,10 +44,17 @@ class Writer(ABC):
     def chunks(self, update: Update) -> Iterable[Reply]: ...
 
     def envelope(self, kind: Any, about: Choice, choices: list[Any]) -> Any:
-        fingerprint = about.fingerprint
-        return kind(
-            id=self._id, created=self._created, model=self._model, system_fingerprint=fingerprint, choices=choices
+        reply = kind(
+            id=self._id,
+            created=self._created,
+            model=self._model,
+            system_fingerprint=about.fingerprint,
+            weight_version=about.weight_version,
+            choices=choices,
         )
+        if len(self.run.weight_versions) > 1:
+            reply.weight_versions = sorted(self.run.weight_versions)
+        return reply
 
     async def respond(self) -> Reply | Stream:
         if self._body.stream:
@@ -54,7 +62,7 @@ class Writer(ABC):
         try:
             choices = await self.run.collect()
         finally:
-            self._record()
+            record(self._call, self.run)
         scores = sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in choices)
         reply = await in_thread_if_long(20 * scores, self.whole)
         reply.usage = self._usage()
@@ -65,7 +73,7 @@ class Writer(ABC):
         run = self.run
         try:
             updates: list[Update] | None = await anext(run)
-            self._record()
+            record(self._call, self.run)
             while updates:
                 data = b""
                 for update in updates:
@@ -75,7 +83,7 @@ class Writer(ABC):
                 updates = await anext(run, None)
         finally:
             run.close()
-            self._record()
+            record(self._call, self.run)
         last = self.envelope(self.chunk_type, run.choices[0], [])
         last.usage = self._usage()
         yield (server_sent_event(last) if self._body.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
@@ -96,25 +104,20 @@ class Writer(ABC):
         choice, deltas = update.choice, update.deltas
         if not (self.text_only and len(deltas) == 1 and type(deltas[0]) is Content) or update.finish_reason:
             return None
-        if (frame := self._frames.get((choice.index, choice.fingerprint))) is None:
+        key = choice.index, choice.fingerprint, choice.weight_version, len(self.run.weight_versions)
+        if (frame := self._frames.get(key)) is None:
             sample = self._events_of(Update(choice, [Content(_PLACEHOLDER)], [], []))
-            frame = self._frames[choice.index, choice.fingerprint] = sample.split(one_line_json(_PLACEHOLDER))
+            frame = self._frames[key] = sample.split(one_line_json(_PLACEHOLDER))
         return one_line_json(deltas[0].text).join(frame)
 
     def _usage(self) -> Usage:
         prompt, completion = self.run.prompt_tokens, self.run.completion_tokens
         return Usage(prompt, completion, prompt + completion, PromptDetails(self.run.cached_tokens))
 
-    def _record(self) -> None:
-        run, log = self.run, self._call.log
-        log.update(prompt_tokens=run.prompt_tokens, cached_tokens=run.cached_tokens, tokens=run.completion_tokens)
-        if run.engines:
-            self._call.headers["x-baton-engine"] = ", ".join(run.engines)
-            log["engine"] = ",".join(run.engines)
-        if reasons := {choice.finish_reason for choice in run.choices if choice.finish_reason}:
-            log["finish"] = ",".join(sorted(reasons))
 
-
-def token_limit(body: GenerationBody) -> int | None:
-    check_range("max_completion_tokens", body.max_completion_tokens, 0, MAX_TOKENS)
-    return body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+def options_of(body: GenerationBody, alternatives: int | None, score_prompt: bool = False) -> Options:
+    """An engine gives one number of alternatives, so it gets the larger of the reply's and the prompt's."""
+    check_range("logprobs", alternatives, 0, MAX_TOP_LOGPROBS)
+    check_range("prompt_logprobs", body.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+    logprobs = max((count for count in (alternatives, body.prompt_logprobs) if count is not None), default=None)
+    return body.options(logprobs=logprobs, prompt_logprobs=score_prompt or body.prompt_logprobs is not None)
