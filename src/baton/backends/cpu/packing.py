@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.backends.cpu import _core
-from baton.checkpoints.weights import Quantized, Weight
+from baton.checkpoints.weights import Blocks, Quantized, Weight
 from baton.request.errors import SetupError
 
 
@@ -32,9 +32,16 @@ def quantize_on(machine: _core.Machine, weights: NDArray[Any], bits: int) -> Qua
 
 def pack(machine: _core.Machine, parts: Sequence[Weight], bits: int | None) -> list[_core.Panels]:
     """Float parts are quantized to `bits`, if given. Neighbours of one format become one run of panels."""
+    parts = [as_quantized(part) if isinstance(part, Blocks) else part for part in parts]
     if bits:
-        parts = [part if isinstance(part, Quantized) else quantize_on(machine, part, bits) for part in parts]
+        parts = [quantize_on(machine, part, bits) if isinstance(part, np.ndarray) else part for part in parts]
     return [_pack_run(machine, run) for run in _runs(parts)]
+
+
+def as_quantized(weight: Blocks) -> Quantized:
+    from baton.checkpoints.gguf.blocks import to_quantized  # only GGUF files pay for importing their library
+
+    return to_quantized(weight)
 
 
 def _runs(parts: Sequence[Weight]) -> Iterator[Sequence[Any]]:
