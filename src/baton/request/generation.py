@@ -25,6 +25,8 @@ class GuideSource(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "grammar", "choice"]
     text: str  # JSON for `json_schema` and `choice`
     parts: tuple["GuideSource", ...] = ()  # a grammar refers to these as @part0, @part1...
+    relaxed: bool = False  # a JSON Schema that is enforced as far as it can be, and never refused
+    prefix: tuple[int, ...] = ()  # ids at the end of the prompt that the guide has already seen: a continued message
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
