@@ -20,6 +20,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str = ""  # JSON, unless the reply was cut
+    custom: bool = False  # `arguments` is a custom tool's raw input
 
 
 class Choice:
@@ -34,6 +35,7 @@ class Choice:
         self.logprobs: list[Logprob] = []
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: str | None = None  # "stop", "length" or "tool_calls"
+        self.reasoning_tokens = 0
         self.started = False
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] = []  # of prompt[1:]
@@ -60,6 +62,10 @@ class Choice:
     @property
     def reasoning(self) -> str:
         return "".join(self._reasoning)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.match
 
     def start(self, event: Started) -> "Update | None":
         """Only the first engine's start is news."""
@@ -103,7 +109,7 @@ class Choice:
             elif type(delta) is Reasoning:
                 self._reasoning.append(delta.text)
             elif type(delta) is CallStarted:
-                self.tool_calls.append(ToolCall(f"call_{secrets.token_hex(12)}", delta.name))
+                self.tool_calls.append(ToolCall(f"call_{secrets.token_hex(12)}", delta.name, custom=delta.custom))
             elif type(delta) is CallArguments:
                 self.tool_calls[delta.index].arguments += delta.text
         return deltas

@@ -23,6 +23,7 @@ class Conversation(Struct, kw_only=True):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     guide: GuideSource | None = None  # for the answer, which may follow reasoning
+    reasoning_effort: str | None = None
     template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 # Masks are computed on the step loop. A guide may take this much CPU time a token, plus a reserve that refills.
 SECONDS_PER_MASK = 0.02
 RESERVE_SECONDS = 1.0
+_KEPT_MASKS = 16  # more than a draft is long
+
+Mask = NDArray[np.int32]
 
 _REWORDED = {
     r"Unimplemented keys: \[(.*)\]": r"these keywords cannot be enforced: \1",
@@ -34,7 +38,11 @@ class Matcher:
     def __init__(self, matcher: "LLMatcher", vocabulary: Vocabulary) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
-        self._mask: NDArray[np.int32] | None = None
+        self._start = matcher  # never advanced once it has a copy
+        self._token_ids: list[int] = []
+        self._mask: Mask | None = None
+        self._behind: deque[Mask] = deque(maxlen=_KEPT_MASKS)  # of the positions just before this one
+        self._undone: list[tuple[int, Mask | None]] = []  # each token that was rolled back, and the mask after it
         self._reserve: float | None = None
         self.ended = False  # EOS has come; from then on only EOS is allowed
 
@@ -52,15 +60,21 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         twin = Matcher(self._matcher.deep_copy(), self._vocabulary)
+        twin._start, twin._token_ids = self._start, list(self._token_ids)
         twin._mask, twin.ended = self._mask, self.ended
         return twin
+
+    @property
+    def position(self) -> int:
+        """How many ids it has seen."""
+        return len(self._token_ids)
 
     def limit_time(self) -> "Matcher":
         """From now on, raise once masks are persistently slow, as those of an ambiguous grammar become."""
         self._reserve = RESERVE_SECONDS
         return self
 
-    def mask(self) -> NDArray[np.int32]:
+    def mask(self) -> Mask:
         """Bit t % 32 of word t // 32 allows token t. The array is read-only, and at least one bit is set."""
         if self._mask is None:
             start = time.thread_time()
@@ -90,27 +104,52 @@ class Matcher:
         """A token that is not allowed raises, and changes nothing."""
         if not self.allows(token_id):
             raise InvalidRequest(f"the guide does not allow token {token_id} here")
+        before = self.mask()
         if token_id in self._vocabulary.eos_ids and self.is_complete:
             self.ended = True
         else:
             self._matcher.consume_token(token_id)
             self._raise_if_failed()
-        self._mask = None
+        self._token_ids.append(token_id)
+        self._behind.append(before)
+        if self._undone and self._undone[-1][0] == token_id:
+            self._mask = self._undone.pop()[1]
+        else:
+            self._mask, self._undone = None, []
+
+    def rollback(self, count: int) -> None:
+        """Forgets the last `count` ids, EOS included. The masks on the way are kept, for a draft that comes true."""
+        if not 0 <= count <= self.position:
+            raise ValueError(f"cannot roll back {count} of {self.position} tokens")
+        consumed = self._text_length(self._token_ids)
+        for _ in range(count):
+            self._undone.append((self._token_ids.pop(), self._mask))
+            self._mask = self._behind.pop() if self._behind else None
+        self.ended = self.position > consumed
+        if self.position < consumed and not self._matcher.rollback(consumed - self.position):
+            self._matcher = self._start.deep_copy()  # llguidance cannot go back in a grammar with `max_tokens`
+            self._matcher.consume_tokens(self._token_ids)
 
     def replay(self, token_ids: Sequence[int]) -> None:
         """Like `advance` for each, without computing their masks. After an error the matcher is spent."""
-        text = len(token_ids)
-        while text and token_ids[text - 1] in self._vocabulary.eos_ids:
-            text -= 1
-        if text:
+        if text := self._text_length(token_ids):
             known = min(token_ids) >= 0 and max(token_ids) < len(self._vocabulary.tokens)
             if not (known and self._matcher.consume_tokens(list(token_ids[:text]))):
                 raise InvalidRequest("the tokens generated so far do not follow the guide")
-            self._mask = None
+            self._token_ids += token_ids[:text]
+            self._mask, self._undone = None, []
+            self._behind.clear()
         for token_id in token_ids[text:]:
             self.advance(token_id)
 
-    def _compute_mask(self) -> NDArray[np.int32]:
+    def _text_length(self, token_ids: Sequence[int]) -> int:
+        """llguidance never sees the EOS tokens at the end."""
+        length = len(token_ids)
+        while length and token_ids[length - 1] in self._vocabulary.eos_ids:
+            length -= 1
+        return length
+
+    def _compute_mask(self) -> Mask:
         words = (len(self._vocabulary.tokens) + 31) // 32
         if not self.ended:
             return np.frombuffer(self._matcher.compute_bitmask(), np.int32, words)

@@ -27,6 +27,7 @@ class CallStarted:
 
     index: int
     name: str
+    custom: bool = False  # its arguments are raw text, not JSON
 
 
 @dataclass(frozen=True)
