@@ -38,3 +38,9 @@ def test_bad_input_is_named():
         byte_level().encode("a\ud83d")
     with pytest.raises(SetupError, match=r"tokenizer\.json"):
         Tokenizer({"tokenizer.json": "{}"})
+
+
+def test_a_pair_is_framed_with_its_type_ids():
+    tokenizer = Tokenizer.load("cross-encoder/ms-marco-MiniLM-L6-v2")
+    pair = tokenizer.frame(*tokenizer.encode_texts(["Hello", "big world"]))
+    assert (pair.ids, pair.type_ids) == ([101, 7592, 102, 2502, 2088, 102], [0, 0, 0, 1, 1, 1])

@@ -41,11 +41,18 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Releases the GIL. `add_special_tokens` adds what the model expects around a raw prompt, such as BOS."""
+        return list(self.encode_texts([text], add_special_tokens)[0].ids)
+
+    def encode_texts(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[tokenizers.Encoding]:
+        """The same for several texts. An encoding can be cut, and then given to `frame`."""
         try:
-            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(self._backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens))
         except (TypeError, UnicodeError):
             raise InvalidRequest("the text is not valid Unicode: it holds half of a surrogate pair") from None
-        return list(encoding.ids)
+
+    def frame(self, first: tokenizers.Encoding, second: tokenizers.Encoding | None = None) -> tokenizers.Encoding:
+        """One text or a pair, with the special tokens and the type ids that the model expects around them."""
+        return self._backend.post_process(first, second, True)
 
     def encode_fragment(self, text: str) -> list[int]:
         """Ids for text in mid-reply: no normalizing, no added space, and no special token read out of it."""
