@@ -2,10 +2,12 @@
 
 import asyncio
 import random
+import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -212,6 +214,20 @@ async def test_the_asyncio_end_waits_for_room_and_misses_no_reply(transport, lis
     connection.close()
     await echoing
     assert numbers(heard) == list(range(500))
+
+
+def test_a_removed_socket_comes_back_with_its_folder_and_peers_stay(transport, listener):
+    folder = Path(listener.address.removeprefix("ipc://")).parent
+    with transport.connect(listener.address, Item) as old:
+        old.send([Item(1)])
+        take(listener, 1)
+        shutil.rmtree(folder)
+        assert listener.receive(0.3) == []
+        folder.mkdir()
+        with transport.connect(listener.address, Item, timeout=None) as new:
+            new.send([Item(2)])
+            old.send([Item(3)])
+            assert sorted(item.number for _, item in take(listener, 2)) == [2, 3]
 
 
 def test_wake_ends_one_receive(listener):

@@ -2,7 +2,9 @@
 
 from baton.request.errors import InvalidRequest
 from baton.service.loop import Loop
-from baton.service.mailbox import Request
+from baton.service.mailbox import ServiceRequest
 from baton.service.service import Service
+
+Request = ServiceRequest  # its name for users
 
 __all__ = ["InvalidRequest", "Loop", "Request", "Service"]

@@ -6,44 +6,44 @@ import itertools
 from collections import deque
 
 from baton.request.commands import Cancel
-from baton.request.errors import BatonError, Overloaded, Unavailable
+from baton.request.errors import Overloaded, Unavailable
 from baton.request.events import Failed
 from baton.service.messages import Closing, FromWorker, Output, Part, Read, Submit
-from baton.wire import AsyncConnection, PeerLost, Transport
+from baton.wire import PeerLost, Transport
+from baton.wire.calls import Caller
 
 _MAX_BODY_BYTES = 256 << 20  # of all the requests that are open on one worker
 _READ_BYTES = 64 << 10  # a worker hears of a client's progress in steps of this size
 
 
-class Ticket:
-    """One open request."""
+class Prediction:
+    """One request, from its submission until its worker has ended it or it is closed."""
 
-    def __init__(self, id: str, size: int, worker: "_Worker", connection: AsyncConnection[FromWorker]) -> None:
-        self.id, self.size, self._worker, self._connection = id, size, worker, connection
-        self._arrived: deque[Output | BatonError] = deque()
-        self._waiter: asyncio.Future[None] | None = None
+    def __init__(self, submit: Submit, worker: "_WorkerLink", caller: Caller[FromWorker]) -> None:
+        self.id, self.size, self._worker, self._caller = submit.id, len(submit.body), worker, caller
+        self._inbox = caller.begin(submit.id, submit)
+        self._arrived: deque[FromWorker] = deque()
         self._read = 0
-
-    def deliver(self, item: Output | BatonError) -> None:
-        self._arrived.append(item)
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
     def close(self) -> None:
         """Cancels the request, if it has not ended."""
+        self._caller.end(self.id)
         if self._worker.remove(self.id):
-            self._connection.post([Cancel(self.id)])
+            self._caller.connection.post([Cancel(self.id)])
 
     async def next(self) -> tuple[bytes, Part]:
         """What has arrived, joined. A call shows that the client has taken what the last call returned."""
         if self._read >= _READ_BYTES:
-            self._connection.post([Read(self.id, self._read)])
+            self._caller.connection.post([Read(self.id, self._read)])
             self._read = 0
         if not self._arrived:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        if isinstance(self._arrived[0], BatonError):
-            raise self._arrived[0]
+            try:
+                self._arrived += await self._inbox.take()
+            except PeerLost:
+                name = self._worker.name
+                raise Unavailable(f"{name} died or froze during the request, and is being restarted.") from None
+        if isinstance(self._arrived[0], Failed):
+            raise self._arrived[0].problem.to_error()
         pieces = []
         while self._arrived and isinstance(output := self._arrived[0], Output) and self._read < _READ_BYTES:
             self._arrived.popleft()
@@ -52,13 +52,13 @@ class Ticket:
         return b"".join(piece.data for piece in pieces), pieces[-1].part
 
 
-class _Worker:
+class _WorkerLink:
     """The connection to one worker, opened again whenever it is lost."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.connection: AsyncConnection[FromWorker] | None = None
-        self.tickets: dict[str, Ticket] = {}
+        self.caller: Caller[FromWorker] | None = None
+        self.sizes: dict[str, int] = {}  # of the bodies of the requests that the worker has not ended, by id
         self.body_bytes = 0
         self.closing = False
         self.connected = asyncio.Event()  # at least once
@@ -69,46 +69,40 @@ class _Worker:
             self._over.clear()
             self.closing = False
             with contextlib.suppress(PeerLost):
-                self.connection = await transport.open(address, FromWorker, self._on_items, self._on_lost, None)
+                caller = Caller[FromWorker](self._note, on_lost=lambda _: self._hang_up())
+                self.caller = await caller.open(transport, address, FromWorker, None)
                 self.connected.set()
-                with contextlib.closing(self.connection):
+                with contextlib.closing(caller):
                     await self._over.wait()
-            self.connection = None
+            self._hang_up()
             await asyncio.sleep(0.1)
 
-    def remove(self, id: str) -> Ticket | None:
-        if ticket := self.tickets.pop(id, None):
-            self.body_bytes -= ticket.size
-            self._hang_up_if_done()
-        return ticket
+    def remove(self, id: str) -> bool:
+        if (size := self.sizes.pop(id, None)) is not None:
+            self.body_bytes -= size
+        if self.closing and not self.sizes:
+            self._hang_up()
+        return size is not None
 
-    def _hang_up_if_done(self) -> None:
-        if self.closing and not self.tickets:
-            self.connection = None
-            self._over.set()
+    def _note(self, item: FromWorker) -> str:
+        """Its request's id. A request stops counting when its end arrives, however slowly its client reads."""
+        if isinstance(item, Closing):
+            self.closing = True
+            self.remove("")
+            return ""
+        if isinstance(item, Failed) or item.part != "more":
+            self.remove(item.id)
+        return item.id
 
-    def _on_items(self, items: list[FromWorker]) -> None:
-        for item in items:
-            if isinstance(item, Closing):
-                self.closing = True
-                self._hang_up_if_done()
-            elif isinstance(item, Failed):
-                if ticket := self.remove(item.id):
-                    ticket.deliver(item.problem.to_error())
-            elif ticket := self.tickets.get(item.id) if item.part == "more" else self.remove(item.id):
-                ticket.deliver(item)
-
-    def _on_lost(self, _: PeerLost) -> None:
-        for ticket in self.tickets.values():
-            ticket.deliver(Unavailable(f"{self.name} died or froze during the request, and is being restarted."))
-        self.tickets, self.body_bytes, self.connection = {}, 0, None
+    def _hang_up(self) -> None:
+        self.sizes, self.body_bytes, self.caller = {}, 0, None
         self._over.set()
 
 
 class Dispatcher:
     def __init__(self, transport: Transport, addresses: dict[str, str], max_requests: int) -> None:
         self._transport, self._addresses, self._max_requests = transport, addresses, max_requests
-        self._workers = deque(_Worker(name) for name in addresses)
+        self._workers = deque(_WorkerLink(name) for name in addresses)
         self._ids = itertools.count()
 
     @property
@@ -125,19 +119,19 @@ class Dispatcher:
             for worker in self._workers:
                 tasks.create_task(worker.keep_connected(self._transport, self._addresses[worker.name]))
 
-    def submit(self, label: str, body: bytes, content_type: str) -> Ticket:
-        """Send a request to the worker with the fewest."""
+    def submit(self, label: str, body: bytes, content_type: str) -> Prediction:
+        """Send a request to the worker with the fewest. Close the result in any case."""
         self._workers.rotate()  # ties take turns
-        worker = min(self._up(), key=lambda worker: len(worker.tickets), default=None)
-        if worker is None or (connection := worker.connection) is None:
+        worker = min(self._up(), key=lambda worker: len(worker.sizes), default=None)
+        if worker is None or (caller := worker.caller) is None:
             raise Unavailable("No worker is ready.")
-        if len(worker.tickets) >= self._max_requests or worker.body_bytes > _MAX_BODY_BYTES or not connection.has_room:
+        full = len(worker.sizes) >= self._max_requests or worker.body_bytes > _MAX_BODY_BYTES
+        if full or not caller.connection.has_room:
             raise Overloaded("Too many requests are waiting.")
-        ticket = Ticket(str(next(self._ids)), len(body), worker, connection)
-        connection.post([Submit(ticket.id, label, body, content_type)])
-        worker.tickets[ticket.id] = ticket
-        worker.body_bytes += ticket.size
-        return ticket
+        prediction = Prediction(Submit(str(next(self._ids)), label, body, content_type), worker, caller)
+        worker.sizes[prediction.id] = prediction.size
+        worker.body_bytes += prediction.size
+        return prediction
 
-    def _up(self) -> list[_Worker]:
-        return [worker for worker in self._workers if worker.connection and not worker.closing]
+    def _up(self) -> list[_WorkerLink]:
+        return [worker for worker in self._workers if worker.caller and not worker.closing]

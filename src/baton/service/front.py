@@ -1,6 +1,7 @@
 """An API worker of `baton run`: POST /predict, /health and /metrics."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
 
 from starlette.responses import Response
@@ -11,22 +12,25 @@ from baton.api.metrics import metrics_endpoint
 from baton.api.responses import Stream, json_response
 from baton.api.server import serve
 from baton.service.config import FrontConfig
-from baton.service.dispatch import Dispatcher, Ticket
+from baton.service.dispatch import Dispatcher, Prediction
 from baton.wire import create_transport
 from baton.workers import Context
 from baton.workers.aio import run_async
 
+_RECONNECT_SECONDS = 2.0
+
 
 def _endpoints(dispatcher: Dispatcher, workers: int, context: Context) -> list[Endpoint]:
     async def predict(call: Call) -> Response | Stream:
-        ticket = dispatcher.submit(call.id, call.raw, call.http.headers.get("content-type", ""))
+        prediction = dispatcher.submit(call.id, call.raw, call.http.headers.get("content-type", ""))
         try:
-            data, part = await ticket.next()
+            data, part = await prediction.next()
         except BaseException:
-            ticket.close()
+            prediction.close()
             raise
         if part == "more":
-            return Stream(_rest(ticket, data), "application/x-ndjson")
+            return Stream(_rest(prediction, data), "application/x-ndjson")
+        prediction.close()
         return Response(data, media_type="application/json" if part == "whole" else "application/x-ndjson")
 
     async def health(call: Call) -> Response:
@@ -41,16 +45,16 @@ def _endpoints(dispatcher: Dispatcher, workers: int, context: Context) -> list[E
     ]
 
 
-async def _rest(ticket: Ticket, first: bytes) -> AsyncGenerator[bytes, None]:
+async def _rest(prediction: Prediction, first: bytes) -> AsyncGenerator[bytes, None]:
     try:
         yield first
         part = "more"
         while part == "more":
-            data, part = await ticket.next()
+            data, part = await prediction.next()
             if data:
                 yield data
     finally:
-        ticket.close()
+        prediction.close()
 
 
 def run(config: FrontConfig, context: Context) -> None:
@@ -59,6 +63,9 @@ def run(config: FrontConfig, context: Context) -> None:
         app = create_app(_endpoints(dispatcher, len(config.workers), context), config.http)
         async with asyncio.TaskGroup() as tasks:
             connections = tasks.create_task(dispatcher.run())
+            if context.restarts:  # clients wait in the socket's backlog, and get no 503 from a worker that is not ready
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(dispatcher.all_connected(), _RECONNECT_SECONDS)
             serving = tasks.create_task(serve(app, context.sockets, config.http, stop))
             if not context.restarts:  # later, one worker that is down must not hold the others back
                 await dispatcher.all_connected()

@@ -1,6 +1,6 @@
 """`Loop`: a worker's main loop, written by the user."""
 
-from baton.service.mailbox import Mailbox, Request
+from baton.service.mailbox import Mailbox, ServiceRequest
 
 
 class Loop:
@@ -18,21 +18,21 @@ class Loop:
         """
         raise NotImplementedError
 
-    def get_requests(self, limit: int | None = None, timeout: float | None = None) -> list[Request]:
+    def get_requests(self, limit: int | None = None, timeout: float | None = None) -> list[ServiceRequest]:
         """Up to `limit` new requests, oldest first. Waits up to `timeout` seconds for one; None is no limit."""
         if self._mailbox.finished:
             raise SystemExit  # ends even a `step` that never returns
         return self._mailbox.take(limit, timeout) if limit is None or limit > 0 else []
 
-    def put_response(self, request: Request, item: object, *, more: bool = False) -> None:
+    def put_response(self, request: ServiceRequest, item: object, *, more: bool = False) -> None:
         """Answer with a value or, with `more`, add an item to a stream. Ignored once the request has ended."""
         self._mailbox.answer(self._mailbox.put, request, item, more)
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: ServiceRequest) -> None:
         """End a stream without a further item."""
         self._mailbox.answer(self._mailbox.finish, request)
 
-    def fail(self, request: Request, error: BaseException) -> None:
+    def fail(self, request: ServiceRequest, error: BaseException) -> None:
         """End one request with an error. An `InvalidRequest` is a 400 with its message."""
         self._mailbox.answer(self._mailbox.fail, request, error)
 

@@ -31,7 +31,7 @@ _BURST, _PERIOD = 4, 0.001
 _BINARY = ("application/octet-stream", "image/", "audio/", "video/")
 
 
-class Request:
+class ServiceRequest:
     """`data` is the decoded JSON body, or bytes for a binary content type. `cancelled` turns true by itself."""
 
     __slots__ = ("_arrived", "_done", "_key", "_streamed", "_unread", "cancelled", "data", "id")
@@ -62,9 +62,9 @@ class Mailbox:
         self._listener, self._context = listener, context
         self._lock = threading.RLock()
         self._next_in_line = threading.Lock()  # held by a thread that waits for `_lock` in `answer`
-        self._waiting: OrderedDict[tuple[Peer, str], Request] = OrderedDict()
-        self._taken: dict[tuple[Peer, str], Request] = {}
-        self._lines: dict[Request, list[bytes]] = {}
+        self._waiting: OrderedDict[tuple[Peer, str], ServiceRequest] = OrderedDict()
+        self._taken: dict[tuple[Peer, str], ServiceRequest] = {}
+        self._lines: dict[ServiceRequest, list[bytes]] = {}
         self._endings: list[tuple[Peer, FromWorker]] = []
         self._period_ends, self._sends_left = 0.0, _BURST
         self._told_closing: set[Peer] = set()
@@ -74,7 +74,7 @@ class Mailbox:
         threading.Thread(target=self._stand_in, name="mailbox", daemon=True).start()
 
     @property
-    def taken(self) -> list[Request]:
+    def taken(self) -> list[ServiceRequest]:
         """Handed out, and neither answered nor cancelled."""
         with self._lock:
             return list(self._taken.values())
@@ -83,7 +83,7 @@ class Mailbox:
     def finished(self) -> bool:
         return self._context.stopping and not self._listener.peers
 
-    def take(self, limit: int | None, timeout: float | None, gather: float = 0) -> list[Request]:
+    def take(self, limit: int | None, timeout: float | None, gather: float = 0) -> list[ServiceRequest]:
         """Wait up to `timeout` for a request, then until it is `gather` seconds old or there are `limit`."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         with self._lock:
@@ -115,7 +115,7 @@ class Mailbox:
             self._lock.release()
         self.flush_soon()
 
-    def put(self, request: Request, item: object, more: bool) -> None:
+    def put(self, request: ServiceRequest, item: object, more: bool) -> None:
         """Keep an item for the next `flush`. Waits if the client is a whole window behind."""
         if request._done:
             return
@@ -136,11 +136,11 @@ class Mailbox:
             if not more:
                 self.finish(request)
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: ServiceRequest) -> None:
         with self._lock:
             self._end(request, b"", "last")
 
-    def fail(self, request: Request, error: BaseException) -> None:
+    def fail(self, request: ServiceRequest, error: BaseException) -> None:
         """A `BatonError` goes to the client. Any other may hold secrets, so only the log gets its text."""
         if not isinstance(error, BatonError):
             log.error("request %s failed", request.id, exc_info=error)
@@ -197,7 +197,7 @@ class Mailbox:
         self._receive(min(seconds, 0.25))
         self._context.beat()
 
-    def _wait_for_client(self, request: Request) -> None:
+    def _wait_for_client(self, request: ServiceRequest) -> None:
         unread, since = request._unread, time.monotonic()
         while request._unread > _WINDOW_BYTES and not request._done:
             self._wait(_PATIENCE)
@@ -207,12 +207,12 @@ class Mailbox:
                 self.fail(request, Unavailable("The stream was not being read, and other requests were waiting."))
                 request.cancelled = True
 
-    def _end(self, request: Request, data: bytes, part: Part) -> None:
+    def _end(self, request: ServiceRequest, data: bytes, part: Part) -> None:
         if not request._done:
             self._forget(request)
             self._endings.append((request._key[0], Output(request._key[1], data, part)))
 
-    def _forget(self, request: Request) -> None:
+    def _forget(self, request: ServiceRequest) -> None:
         request._done = True
         self._taken.pop(request._key, None)
         self._waiting.pop(request._key, None)
@@ -248,7 +248,7 @@ class Mailbox:
                 self._listener.send(peer, [Closing()])
 
     def _admit(self, peer: Peer, submit: Submit) -> None:
-        request = Request((peer, submit.id), submit.label, submit.body)
+        request = ServiceRequest((peer, submit.id), submit.label, submit.body)
         try:
             if not submit.content_type.lower().startswith(_BINARY):
                 request.data = parse_json(submit.body, submit.content_type)
@@ -257,6 +257,6 @@ class Mailbox:
         else:
             self._waiting[request._key] = request
 
-    def _cancel(self, request: Request) -> None:
+    def _cancel(self, request: ServiceRequest) -> None:
         request.cancelled = True
         self._forget(request)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, Final
 
 from baton.request.errors import BatonError, InvalidRequest
-from baton.service.mailbox import Mailbox, Request, log
+from baton.service.mailbox import Mailbox, ServiceRequest, log
 
 
 class Service:
@@ -47,7 +47,7 @@ class Predictor:
         if decoded := [request for request in requests if self._decode(request)]:
             self._predict(decoded)
 
-    def _predict(self, requests: list[Request]) -> None:
+    def _predict(self, requests: list[ServiceRequest]) -> None:
         inputs = [request.data for request in requests]
         try:
             result = self._service.predict(inputs if self._batched else inputs[0])
@@ -60,7 +60,7 @@ class Predictor:
             self._recover(requests, error)
         self._mailbox.flush()
 
-    def _decode(self, request: Request) -> bool:
+    def _decode(self, request: ServiceRequest) -> bool:
         try:
             request.data = self._service.decode_request(request.data)
             return True
@@ -71,7 +71,7 @@ class Predictor:
             self._mailbox.fail(request, InvalidRequest(f"Cannot decode the request: {type(error).__name__}: {error}"))
         return False
 
-    def _stream(self, requests: list[Request], items: Iterator[Any]) -> None:
+    def _stream(self, requests: list[ServiceRequest], items: Iterator[Any]) -> None:
         mailbox = self._mailbox
         with contextlib.closing(items) if isinstance(items, Generator) else contextlib.nullcontext():
             for item in items:
@@ -89,13 +89,13 @@ class Predictor:
         for request in requests:
             mailbox.finish(request)
 
-    def _pair(self, requests: list[Request], result: Any) -> Iterator[tuple[Request, Any]]:
+    def _pair(self, requests: list[ServiceRequest], result: Any) -> Iterator[tuple[ServiceRequest, Any]]:
         outputs = result if self._batched else [result]
         if isinstance(outputs, str | dict) or not hasattr(outputs, "__len__") or len(outputs) != len(requests):
             raise BatonError(f"predict got a batch of {len(requests)}, and must give a list of as many outputs.")
         return zip(requests, outputs, strict=True)
 
-    def _put(self, request: Request, output: Any, more: bool) -> None:
+    def _put(self, request: ServiceRequest, output: Any, more: bool) -> None:
         try:
             if isinstance(output, Exception):
                 raise output
@@ -103,7 +103,7 @@ class Predictor:
         except Exception as error:
             self._mailbox.fail(request, error)
 
-    def _recover(self, requests: list[Request], error: BaseException) -> None:
+    def _recover(self, requests: list[ServiceRequest], error: BaseException) -> None:
         """One request may have sunk a batch. Those that have had no output yet run again, each alone."""
         if len(requests) > 1:
             log.warning("a batch of %d failed with %s; trying its requests alone", len(requests), type(error).__name__)

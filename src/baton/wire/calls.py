@@ -59,10 +59,6 @@ class Caller(Generic[T]):
         self._key, self._on_stray, self._on_lost = key, on_stray, on_lost
         self._inboxes: dict[Hashable, Inbox[T]] = {}
 
-    def __len__(self) -> int:
-        """Calls that are open."""
-        return len(self._inboxes)
-
     async def open(self, transport: Transport, address: str, replies: Any, timeout: float | None) -> Self:
         self.connection = await transport.open(address, replies, self._deliver, self._lose, timeout)
         return self

@@ -106,7 +106,8 @@ class Connection(Generic[T]):
 
     def _read(self, frames: list[Frame]) -> None:
         if not frames:
-            self._end("the other end is gone" if self.established else _refusal(self._terms))
+            may_be_refused = not self.established and self.address.startswith("tcp://")
+            self._end(_refusal(self._terms) if may_be_refused else "the other end is gone")
         elif (control := self._session.control(frames)) is None:
             self._inbox += self._session.items(frames)
         elif isinstance(control, Welcome):

@@ -1,13 +1,17 @@
 """A worker's end: many peers, and no call that waits for one of them."""
 
+import contextlib
 import hmac
 import logging
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, Self, TypeVar
 
+from baton.request.errors import SetupError
 from baton.wire.codec import Frame
 from baton.wire.errors import WireError
 from baton.wire.session import VERSION, Credit, Goodbye, Hello, Session, Terms, Welcome
@@ -40,6 +44,7 @@ class Listener(Generic[T]):
         self._woken = False
         self._next_probe = 0.0
         self.address = socket.address
+        self._file = Path(self.address.removeprefix("ipc://")) if self.address.startswith("ipc:///") else None
         self.descriptors = [*socket.descriptors, self._bell.descriptor]
 
     @property
@@ -53,6 +58,7 @@ class Listener(Generic[T]):
             now = time.monotonic()
             if now >= self._next_probe:
                 self._next_probe = now + _PROBE_SECONDS
+                self._restore_file()
                 for session in self._sessions.values():
                     session.tell(Credit(0))
             for _ in range(_BURST):
@@ -96,7 +102,7 @@ class Listener(Generic[T]):
         self._bell.clear()  # it only ends a sleep; `_woken` is set before it rings
         if self._inbox or self._woken or self._socket.pending():
             return 0.0
-        return self._next_probe if self._sessions else math.inf
+        return self._next_probe if self._sessions or self._file else math.inf
 
     def close(self) -> None:
         self._sessions.clear()
@@ -108,6 +114,12 @@ class Listener(Generic[T]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _restore_file(self) -> None:
+        """Cleaners remove old files from /tmp. The folder must be ours: another user could make it anew."""
+        with contextlib.suppress(OSError, SetupError):
+            if self._file and not self._file.exists() and self._file.parent.lstat().st_uid == os.getuid():
+                self._socket.bind_again()
 
     def _read(self, peer: Peer, frames: list[Frame]) -> None:
         if (session := self._sessions.get(peer)) is None:

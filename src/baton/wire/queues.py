@@ -123,39 +123,55 @@ class _Malformed(Exception):
 class _Server(_Queues):
     def __init__(self, address: str, max_bytes: int) -> None:
         super().__init__(address, max_bytes)
-        self._door = net.socket(net.AF_UNIX)
+        self._numbers = itertools.count()
         try:
-            if Path(self._path).is_socket():  # left by a worker that was killed
-                Path(self._path).unlink()
-            self._door.bind(self._path)
-        except OSError as error:
-            self._door.close()
+            self._open_door()
+        except SetupError:
             super().close()
-            raise SetupError(f"cannot listen on {address}: {error.strerror or error}") from error
-        self._door.listen(net.SOMAXCONN)
-        self._doorman = _start(self._accept)
+            raise
+
+    def bind_again(self) -> None:
+        door, doorman = self._door, self._doorman
+        self._open_door()
+        _shut(door, doorman)
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        with contextlib.suppress(OSError):
-            self._door.shutdown(net.SHUT_RDWR)  # ends `accept`
-        self._doorman.join(_LINGER_SECONDS)
-        self._door.close()
+        _shut(self._door, self._doorman)
         super().close()
         deadline = time.monotonic() + _LINGER_SECONDS
         for feeder in list(self._feeders.values()):
             feeder.join(max(0.0, deadline - time.monotonic()))
 
-    def _accept(self) -> None:
+    def _open_door(self) -> None:
+        door = net.socket(net.AF_UNIX)
+        try:
+            if Path(self._path).is_socket():  # left by a worker that was killed
+                Path(self._path).unlink()
+            door.bind(self._path)
+        except OSError as error:
+            door.close()
+            raise SetupError(f"cannot listen on {self.address}: {error.strerror or error}") from error
+        door.listen(net.SOMAXCONN)
+        self._door, self._doorman = door, _start(self._accept, door)
+
+    def _accept(self, door: net.socket) -> None:
         with contextlib.suppress(OSError):
-            for number in itertools.count():
-                stream, _ = self._door.accept()
+            for number in self._numbers:
+                stream, _ = door.accept()
                 peer = b"%d" % number
                 self._outboxes[peer] = queue.SimpleQueue()
                 self._feeders[peer] = feeder = threading.Thread(target=self._feed, args=(peer, stream), daemon=True)
                 feeder.start()
+
+
+def _shut(door: net.socket, doorman: threading.Thread) -> None:
+    with contextlib.suppress(OSError):
+        door.shutdown(net.SHUT_RDWR)  # ends `accept`
+    doorman.join(_LINGER_SECONDS)
+    door.close()
 
 
 class _Client(_Queues):

@@ -35,6 +35,10 @@ class Socket(ABC):
     def close(self) -> None:
         """Queued messages get a moment to leave."""
 
+    def bind_again(self) -> None:
+        """A listening socket's file was removed: make it anew, and keep the peers. Raises `SetupError`."""
+        raise NotImplementedError
+
 
 class Bell:
     """A descriptor that any thread, or a signal handler, can make readable."""

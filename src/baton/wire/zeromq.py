@@ -105,10 +105,10 @@ class _Router(Socket):
         self._socket = _create(self._context, zmq.ROUTER, {**options, zmq.ROUTER_MANDATORY: True})
         self._gone: set[Peer] = set()
         try:
-            self._socket.bind(endpoint)
-        except zmq.ZMQError as error:
+            self._bind(endpoint)
+        except SetupError:
             self.close()
-            raise SetupError(f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}") from error
+            raise
         self.address = self._socket.get_string(zmq.LAST_ENDPOINT)
         self.descriptors = [self._socket.fileno()]
 
@@ -131,6 +131,15 @@ class _Router(Socket):
     def close(self) -> None:
         self._socket.close()
         self._context.term()
+
+    def bind_again(self) -> None:
+        self._bind(self.address)
+
+    def _bind(self, endpoint: str) -> None:
+        try:
+            self._socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            raise SetupError(f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}") from error
 
 
 class _Dealer(Socket):
