@@ -14,7 +14,7 @@ from baton.request.errors import EngineLost
 from baton.request.events import Started, Tokens
 from baton.request.generation import Request
 from baton.router import Engine, Generation, Router, RouterSettings
-from baton.router.link import Link
+from baton.router.links.link import Link
 
 INFO = EngineInfo(
     name="", model="m", role="both", fingerprint="f", weight_version=0, backend="stand-in",

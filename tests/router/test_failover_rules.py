@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from baton.request.errors import EngineLost, InvalidRequest, Overloaded, Unavailable
-from baton.router.generation import MAX_ATTEMPTS, MAX_FRUITLESS_LOSSES
+from baton.router.dispatch.generation import MAX_ATTEMPTS, MAX_FRUITLESS_LOSSES
 from tests.router.stand_ins import StandInLink, expected, request, router_over, tokens_of, until
 
 

@@ -3,10 +3,10 @@
 A strategy needs `Pool` and `Engine`, and only as type annotations.
 """
 
-from baton.router.engine import Engine
-from baton.router.generation import Generation
-from baton.router.loading import load_strategy
-from baton.router.pool import Pool
+from baton.router.dispatch.generation import Generation
+from baton.router.dispatch.loading import load_strategy
+from baton.router.dispatch.pool import Pool
+from baton.router.members.engine import Engine
 from baton.router.router import Router
 from baton.router.settings import RouterSettings
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from baton.request.commands import EngineStatus, Role
-from baton.router.engine import TOTALS, Engine
-from baton.router.member import Member
-from baton.router.pool import suited_for
+from baton.router.dispatch.pool import suited_for
+from baton.router.members.engine import TOTALS, Engine
+from baton.router.members.member import Member
 
 # A field of `EngineStatus`: its metric's name after "baton_" or "baton_engine_", and its help.
 _FIELDS = {

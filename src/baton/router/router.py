@@ -13,15 +13,15 @@ from baton.request.commands import EngineInfo
 from baton.request.errors import Conflict, InvalidRequest, NotFound, SetupError, Unavailable
 from baton.request.generation import Request
 from baton.router.addresses import normalize_url
-from baton.router.control import refresh
-from baton.router.engine import Engine
-from baton.router.fleet import Fleet, Kind
-from baton.router.generation import Generation
-from baton.router.loading import load_strategy
-from baton.router.local import LocalLink
-from baton.router.member import Member, log
-from baton.router.plan import Plan, SharedPlan
-from baton.router.pool import Pool
+from baton.router.control.commands import refresh
+from baton.router.control.plan import FleetPlan, SharedPlan
+from baton.router.dispatch.generation import Generation
+from baton.router.dispatch.loading import load_strategy
+from baton.router.dispatch.pool import Pool
+from baton.router.links.local import LocalLink
+from baton.router.members.engine import Engine
+from baton.router.members.fleet import Fleet, Kind
+from baton.router.members.member import Member, log
 from baton.router.report import FleetState, assigned_roles, describe_member, metric_families
 from baton.router.settings import RouterSettings
 from baton.router.strategies import SPLITTING, Events, Strategy
@@ -36,7 +36,7 @@ class Router:
     def __init__(self, settings: RouterSettings | None = None) -> None:
         self.settings = settings = settings or RouterSettings()
         self.fleet = Fleet(settings)
-        self.plan = SharedPlan(Plan(settings.strategy), settings.shared_folder)
+        self.plan = SharedPlan(FleetPlan(settings.strategy), settings.shared_folder)
         self.leaving = False  # this server is shutting down
         self.routed: set[Generation] = set()  # those that another router has sent here
         self._strategy = load_strategy(settings.strategy)

@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, Callable
 
 from baton.request.events import Event
 from baton.request.generation import Request
-from baton.router.engine import Engine
-from baton.router.pool import Pool
+from baton.router.dispatch.pool import Pool
+from baton.router.members.engine import Engine
 
 Events = AsyncGenerator[Event, None]
 Strategy = Callable[[Request, Pool], Events]

@@ -12,9 +12,9 @@ from baton.api.endpoint import Call, Endpoint
 from baton.request.commands import Drain, Pause, Resume
 from baton.request.errors import InvalidRequest, NotFound, Unavailable
 from baton.router import Engine, Router
-from baton.router.control import broadcast, update_weights
-from baton.router.fleet import Kind
-from baton.router.link import Control
+from baton.router.control.commands import broadcast, update_weights
+from baton.router.links.link import Control
+from baton.router.members.fleet import Kind
 from baton.router.report import FleetState
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from baton.request.commands import EngineInfo, EngineStatus
 from baton.request.errors import BatonError, Draining, EngineLost, NotFound
 from baton.request.events import Failed
 from baton.router import Router
-from baton.router.control import refresh
-from baton.router.protocol import GenerateBody, Leaving
+from baton.router.control.commands import refresh
+from baton.router.links.protocol import GenerateBody, Leaving
 from baton.router.report import FleetState, merged_status
 
 JSON_LINES = "application/x-ndjson"

@@ -16,9 +16,9 @@ from baton.api.openai.replies import Completion, Reply
 from baton.api.responses import Stream
 from baton.frontend import Frontends
 from baton.request.errors import Conflict, EngineLost, InvalidRequest
-from baton.router.engine import position
-from baton.router.prefixes import block_hashes
-from baton.router.protocol import Reservation, lease_from_text, lease_to_text
+from baton.router.links.protocol import Reservation, lease_from_text, lease_to_text
+from baton.router.members.engine import position
+from baton.router.members.prefixes import block_hashes
 
 User = Annotated[str, Meta(min_length=1, max_length=512)]  # names the lease, and so ties the calls together
 

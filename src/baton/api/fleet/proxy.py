@@ -14,12 +14,12 @@ from baton.api.responses import Stream
 from baton.frontend.frontend import ModelNotFound
 from baton.request.errors import BatonError, InvalidRequest, NotFound, Unavailable
 from baton.router import Router
-from baton.router.generation import MAX_FRUITLESS_LOSSES
-from baton.router.member import Member
+from baton.router.dispatch.generation import MAX_FRUITLESS_LOSSES
+from baton.router.dispatch.permits import Claim, Ticket
+from baton.router.links.http import describe
+from baton.router.members.member import Member
+from baton.router.members.upstream import Upstream
 from baton.router.metrics import FAILOVERS, QUEUE_WAIT
-from baton.router.permits import Claim, Ticket
-from baton.router.remote import describe
-from baton.router.upstream import Upstream
 
 Handler = Callable[[Call], Awaitable[Any]]
 

@@ -12,9 +12,9 @@ from baton.request.commands import Command, EngineInfo, EngineStatus, Lease, Rep
 from baton.request.errors import EngineLost
 from baton.request.events import Event, Failed, Started, Tokens
 from baton.request.generation import Request
-from baton.router.link import Control, Link
-from baton.router.waits import Mailbox
+from baton.router.links.link import Control, Link
 from baton.wire import AsyncConnection, PeerLost, Transport
+from baton.wire.calls import Inbox
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class LocalLink(Link):
     def __init__(self, name: str, transport: Transport, address: str) -> None:
         self._name, self._transport, self._address = name, transport, address
         self._connection: AsyncConnection[Reply] | None = None
-        self._mailboxes: dict[str, Mailbox[Reply]] = {}  # of the requests and commands that await a reply
+        self._mailboxes: dict[str, Inbox[Reply]] = {}  # of the requests and commands that await a reply
         self._ids = map(str, itertools.count())
 
     async def info(self) -> EngineInfo:
@@ -96,11 +96,11 @@ class LocalLink(Link):
         assert isinstance(reply, expected)
         return reply
 
-    def _post(self, reply_id: str, command: Command) -> tuple[AsyncConnection[Reply], Mailbox[Reply]]:
+    def _post(self, reply_id: str, command: Command) -> tuple[AsyncConnection[Reply], Inbox[Reply]]:
         if self._connection is None:
             raise EngineLost(f"{self._name} has stopped")
         self._connection.post([command])
-        mailbox = self._mailboxes[reply_id] = Mailbox()
+        mailbox = self._mailboxes[reply_id] = Inbox()
         return self._connection, mailbox
 
     def _deliver(self, replies: list[Reply]) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, Literal, TypeVar
 
 from baton.router.addresses import Address, resolve
-from baton.router.engine import Engine
-from baton.router.member import Member, log
-from baton.router.permits import PermitQueue
+from baton.router.dispatch.permits import PermitQueue
+from baton.router.members.engine import Engine
+from baton.router.members.member import Member, log
 from baton.router.settings import RouterSettings
 
 T = TypeVar("T")
@@ -106,8 +106,8 @@ class Fleet:
 
     def _connect(self, address: Address, kind: Kind) -> Member:
         # Imported here because aiohttp takes a fifth of a second, and local engines do without it.
-        from baton.router.remote import RemoteLink
-        from baton.router.upstream import Upstream
+        from baton.router.links.remote import RemoteLink
+        from baton.router.members.upstream import Upstream
 
         if kind == "upstream":
             return Upstream(address, self._settings)

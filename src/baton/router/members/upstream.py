@@ -7,8 +7,8 @@ import msgspec
 
 from baton.request.errors import EngineLost
 from baton.router.addresses import Address
-from baton.router.member import Member
-from baton.router.remote import CONNECT_SECONDS, describe
+from baton.router.links.http import CONNECT_SECONDS, describe
+from baton.router.members.member import Member
 from baton.router.settings import RouterSettings
 
 SILENCE_SECONDS = 600  # a reply that is not streamed is silent for as long as it takes

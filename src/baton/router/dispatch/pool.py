@@ -7,10 +7,10 @@ from typing import Any, Literal, cast, overload
 
 from baton.request.errors import BatonError
 from baton.request.generation import Request
-from baton.router.engine import Attempt, Engine
-from baton.router.member import Member
-from baton.router.permits import Claim, Cost, PermitQueue, Ticket
-from baton.router.prefixes import block_hashes
+from baton.router.dispatch.permits import Claim, Cost, PermitQueue, Ticket
+from baton.router.members.engine import Attempt, Engine
+from baton.router.members.member import Member
+from baton.router.members.prefixes import block_hashes
 
 Work = Literal["any", "prefill", "decode"]
 Want = Work | Engine

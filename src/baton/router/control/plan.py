@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 
 from baton.request.errors import Conflict
-from baton.router.fleet import Kind
+from baton.router.members.fleet import Kind
 
 
-class Plan(msgspec.Struct):
+class FleetPlan(msgspec.Struct):
     strategy: str
     sources: dict[str, Kind] = {}  # by URL
     strategy_changes: int = 0  # so that naming the same file again reloads it
@@ -20,19 +20,19 @@ class Plan(msgspec.Struct):
 class SharedPlan:
     """In memory for one process; in a file of the command's private folder for several."""
 
-    def __init__(self, plan: Plan, folder: str | None) -> None:
+    def __init__(self, plan: FleetPlan, folder: str | None) -> None:
         self._data = msgspec.json.encode(plan)
         self._folder = Path(folder) if folder else None
         self._busy: set[str] = set()
 
-    def read(self) -> Plan:
+    def read(self) -> FleetPlan:
         if self._folder:
             with contextlib.suppress(FileNotFoundError):
                 self._data = (self._folder / "plan.json").read_bytes()
-        return msgspec.json.decode(self._data, type=Plan)
+        return msgspec.json.decode(self._data, type=FleetPlan)
 
     @contextlib.contextmanager
-    def edit(self) -> Iterator[Plan]:
+    def edit(self) -> Iterator[FleetPlan]:
         """The block must not wait, because it holds the other workers' edits up."""
         with self._locked("plan", fcntl.LOCK_EX):
             plan = self.read()

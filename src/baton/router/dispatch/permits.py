@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from baton.request.errors import EngineLost, Overloaded, Unavailable
-from baton.router.member import Member
+from baton.router.members.member import Member
 from baton.router.settings import RouterSettings
 
 Candidates = Callable[[], Sequence[Member]]  # asked again whenever the fleet changes

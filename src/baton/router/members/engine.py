@@ -11,12 +11,12 @@ from baton.request.commands import EngineInfo, EngineStatus, Lease, Role
 from baton.request.errors import BatonError, Draining, EngineLost, InvalidRequest, Overloaded
 from baton.request.events import Event
 from baton.request.generation import Request
-from baton.router.link import Link
-from baton.router.member import Member, log
+from baton.router.links.link import Link
+from baton.router.members.member import Member, log
+from baton.router.members.prefixes import PrefixIndex, block_hashes
+from baton.router.members.tripwire import Tripwire
 from baton.router.metrics import TRANSFER_TIME, TRANSFERS
-from baton.router.prefixes import PrefixIndex, block_hashes
 from baton.router.settings import RouterSettings
-from baton.router.waits import Tripwire
 
 RELEASE_SECONDS = 60.0  # by then a lease has expired
 TOTALS = (

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 
 from baton.request.commands import DiscardWeights, StageWeights, UpdateWeights, UploadWeights
 from baton.request.errors import BatonError, Unavailable
-from baton.router.engine import Engine
-from baton.router.link import Control
+from baton.router.links.link import Control
+from baton.router.members.engine import Engine
 
 PIECE_BYTES = 1 << 20
 REFRESH_SECONDS = 2.0

@@ -11,14 +11,15 @@ from msgspec.structs import replace
 from baton.request.errors import BatonError, Draining, EngineLost, Overloaded, Unavailable
 from baton.request.events import Event, Started, Tokens
 from baton.request.generation import Request
-from baton.router.engine import Attempt, Engine
-from baton.router.fleet import Fleet
-from baton.router.member import log
+from baton.router.dispatch.permits import Ticket
+from baton.router.dispatch.pool import Pool
+from baton.router.members.engine import Attempt, Engine
+from baton.router.members.fleet import Fleet
+from baton.router.members.member import log
+from baton.router.members.tripwire import Tripwire
 from baton.router.metrics import FAILOVERS, MIGRATIONS, QUEUE_WAIT
-from baton.router.permits import Ticket
-from baton.router.pool import Pool
 from baton.router.strategies import Events, Strategy
-from baton.router.waits import Mailbox, Tripwire
+from baton.wire.calls import Inbox
 
 # A request may itself be what kills engines, so its attempts are capped twice.
 MAX_ATTEMPTS = 12
@@ -32,7 +33,7 @@ class Generation:
 
     def __init__(self, requests: Sequence[Request], strategy: Strategy, fleet: Fleet, patient: bool) -> None:
         self.engines: list[str] = []  # names of those that have worked on it, in order
-        self._outbox: Mailbox[Event | None] = Mailbox()  # None only wakes the reader
+        self._outbox: Inbox[Event | None] = Inbox()  # None only wakes the reader
         self._error: BatonError | None = None
         self._delivered = False
         self._strategy, self._fleet, self._ticket = strategy, fleet, Ticket(patient=patient)
@@ -48,7 +49,7 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Event]:
-        while self._outbox.has_items or (self._live and not self._error):
+        while self._outbox.items or (self._live and not self._error):
             events = [item for item in await self._outbox.take() if item is not None]
             if self._cancelled:
                 events = [event for event in events if event.id not in self._cancelled]

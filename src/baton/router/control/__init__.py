@@ -1,0 +1,1 @@
+"""What operators and trainers change: pauses, drains, weights and adapters."""

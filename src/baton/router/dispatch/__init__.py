@@ -1,0 +1,1 @@
+"""A request's way to its engines: the queue, the strategy's view, and failover."""

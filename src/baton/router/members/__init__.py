@@ -1,0 +1,1 @@
+"""The servers that a router knows: their handles, their health, and how they come and go."""
