@@ -193,7 +193,7 @@ def test_an_acknowledgement_that_is_cut_off_tells_what_became_of_it(queue, share
     rows = queue.put("p", {"x": [1, 2]})
     with contextlib.closing(Cutter(shared_queue.port)) as cutter, connect(cutter.address) as client:
         arrived, never_sent = (client.take("p", "t", ["x"], 1) for _ in rows)
-        cutter.word = b"Done"
+        cutter.word = b"Confirmed"
         arrived.ack()
         assert queue.take("p", "t", ["x"], 2, min_size=1, timeout=30).rows == rows[1:]
         with pytest.raises(LeaseLost):

@@ -10,9 +10,9 @@ from baton.request.errors import InvalidRequest, NotFound, TooLarge
 from baton.rollouts.errors import LeaseLost, NotStored, RowsMissing
 from baton.rollouts.ledger import Capacity, Ledger
 from baton.rollouts.ledger.rowset import RowSet, common
-from baton.rollouts.messages import Clear, Column, Layout, Locate, Reserve, Take
+from baton.rollouts.messages import CellLayout, Clear, Column, Locate, Reserve, Take
 from baton.rollouts.samplers import Group, balanced
-from baton.rollouts.store import Store
+from baton.rollouts.store import MemoryStore
 
 GROUP = 3
 
@@ -22,12 +22,12 @@ class Bench:
 
     def __init__(self, capacity=None, samplers=None):
         self.ledger = Ledger(capacity and Capacity(capacity), samplers)
-        self.stores = {"a": Store(), "b": Store()}
+        self.stores = {"a": MemoryStore(), "b": MemoryStore()}
         for unit in self.stores:
             self.ledger.add_unit(unit)
 
     def reserve(self, fields, owner=b"me", **options):
-        columns = [Column(name, Layout("list"), *[list(map(len, cells))] * 2) for name, cells in fields.items()]
+        columns = [Column(name, CellLayout("list"), *[list(map(len, cells))] * 2) for name, cells in fields.items()]
         reserved = self.ledger.reserve(owner, Reserve("p", columns, **options))
         for place in reserved.placements if reserved else ():
             data = np.frombuffer(b"".join(list(fields.values())[place.column]), np.uint8)
@@ -178,7 +178,7 @@ def test_racing_attempts_with_one_token_store_once():
 
 
 def test_a_grant_ends_with_its_owner_or_its_unit():
-    bench, put = Bench(), Reserve("p", [Column("x", Layout("list"), [3], [3])])
+    bench, put = Bench(), Reserve("p", [Column("x", CellLayout("list"), [3], [3])])
     assert Bench(capacity=100).ledger.grant(b"me") is None
     dead, stale = bench.ledger.grant(b"dead"), bench.ledger.grant(b"me")
     assert bench.ledger.grant(b"me") is None
@@ -257,7 +257,7 @@ def test_row_sets_act_as_sets(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_store_holds_exactly_the_bytes_not_dropped(seed):
-    rng, store = random.Random(seed), Store()
+    rng, store = random.Random(seed), MemoryStore()
     data, present = np.frombuffer(rng.randbytes(300), np.uint8), defaultdict(lambda: True)
     for begin in rng.sample(range(0, 300, 50), 6):
         store.write(1, begin, data[begin : begin + 50])

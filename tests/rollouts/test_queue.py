@@ -248,6 +248,18 @@ next(unfinished)
     assert taken(queue, 2) == rows
 
 
+def test_the_clients_thread_ends_before_python_does_and_later_exit_handlers_still_work(queue):
+    script = f"""
+import atexit, threading
+atexit.register(lambda: print(threading.active_count(), queue.get("p")["x"]))
+from baton.rollouts import connect
+queue = connect({queue.address!r})
+queue.put("p", {{"x": [7]}})
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "1 [7]\n", "")
+
+
 def test_a_blocking_call_on_the_clients_own_thread_fails_instead_of_hanging(queue):
     async def callback():
         queue.status()

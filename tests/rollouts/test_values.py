@@ -102,3 +102,14 @@ def test_leaving_a_dataset_early_gives_the_last_batch_back(queue):
         if batch["x"] == [2]:
             break
     assert [batch["x"] for batch in dataset] == [[2], [3]]
+
+
+def test_a_jagged_tensor_keeps_its_ragged_axis_whichever_rows_are_read(queue):
+    parts = [torch.rand(4, 3), torch.rand(4, 3), torch.rand(4, 5)]
+    rows = queue.put("p", {"x": torch.nested.as_nested_tensor(parts, layout=torch.jagged)})
+    for chosen, offsets in (([0, 1], [0, 3, 6]), ([2], [0, 5]), ([2, 0], [0, 5, 8])):
+        back = queue.get("p", [rows[index] for index in chosen])["x"]
+        assert back.shape[1] == 4 and back.offsets().tolist() == offsets
+        assert all(torch.equal(row, parts[index]) for row, index in zip(back.unbind(), chosen, strict=True))
+    other = queue.put("p", {"x": torch.nested.as_nested_tensor([parts[2], torch.rand(1, 5)], layout=torch.jagged)})
+    assert [row.shape for row in queue.get("p", [rows[0], other[0]])["x"]] == [(4, 3), (4, 5)]

@@ -1,6 +1,7 @@
 """One event loop on a thread of its own, so that clients work alike in scripts, notebooks and other event loops."""
 
 import asyncio
+import atexit
 import os
 import sys
 import threading
@@ -13,7 +14,11 @@ import uvloop
 T = TypeVar("T")
 
 _THREAD = "baton-rollouts"
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, since a forked child has no threads
+_EXIT_SECONDS = 5  # a user's `on_progress` may be holding the thread
+# By process id, since a forked child has no threads.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_threads: dict[int, threading.Thread] = {}
+_after_exit: dict[int, threading.Lock] = {}
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -25,6 +30,9 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     if sys.is_finalizing() or threading.current_thread().name == _THREAD:  # nobody would do the work
         work.close()
         raise RuntimeError("a blocking rollouts call cannot be made from `on_progress`, a finalizer or after exit")
+    if alone := _after_exit.get(os.getpid()):  # from an `atexit` handler that runs after ours
+        with alone:
+            return _loop().run_until_complete(work)
     loop, done, tasks = _loop(), threading.Lock(), list[asyncio.Task[T]]()
 
     def start() -> None:
@@ -49,5 +57,18 @@ def _loop() -> asyncio.AbstractEventLoop:
     if (pid := os.getpid()) not in _loops:
         loop = uvloop.new_event_loop()
         if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
+            thread = threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True)
+            thread.start()
+            _threads[pid] = thread
     return _loops[pid]
+
+
+@atexit.register
+def _end_thread() -> None:
+    """Python ends a daemon thread wherever it is, and one that is inside uvloop or ZeroMQ can crash the process."""
+    if thread := _threads.get(pid := os.getpid()):
+        _loops[pid].call_soon_threadsafe(_loops[pid].stop)
+        thread.join(_EXIT_SECONDS)
+    else:
+        _loops[pid] = uvloop.new_event_loop()
+    _after_exit[pid] = threading.Lock()

@@ -1,4 +1,4 @@
-"""The blocking and the async client. Both hand `Session`'s operations to one background thread."""
+"""The blocking and the async client. Both hand `QueueSession`'s operations to one background thread."""
 
 import contextlib
 import functools
@@ -10,11 +10,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 from baton.rollouts import background
 from baton.rollouts.batch import Batch
 from baton.rollouts.messages import Take
-from baton.rollouts.session import Session
+from baton.rollouts.session import QueueSession
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Operation = Callable[Concatenate[Session, P], Coroutine[Any, Any, T]]
+Operation = Callable[Concatenate[QueueSession, P], Coroutine[Any, Any, T]]
 
 
 class TakeOptions(TypedDict, total=False):
@@ -42,27 +42,27 @@ async def connect_async(
     return queue
 
 
-def _close_unused(session: Session, pid: int) -> None:
+def _close_unused(session: QueueSession, pid: int) -> None:
     if pid == os.getpid():
         background.submit(session.close())
 
 
-class _Client:
+class _QueueClient:
     """Safe to share between threads. After a fork, or when unpickled, it opens connections of its own."""
 
     def __init__(self, address: str, key: str | None = None, trusted_network: bool = False) -> None:
         self.address = address
         self._key, self._trusted_network = key, trusted_network
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[int, QueueSession] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.address, self._key, self._trusted_network)
 
     @property
-    def _session(self) -> Session:
+    def _session(self) -> QueueSession:
         if (pid := os.getpid()) not in self._sessions:
             key = (os.environ.get("BATON_CLUSTER_KEY") if self._key is None else self._key) or None
-            session = self._sessions.setdefault(pid, Session(self.address, key, encrypt=not self._trusted_network))
+            session = self._sessions.setdefault(pid, QueueSession(self.address, key, encrypt=not self._trusted_network))
             weakref.finalize(self, _close_unused, session, pid).atexit = False
         return self._sessions[pid]
 
@@ -129,15 +129,15 @@ class Lease(Batch):
                 raise
 
 
-class Queue(_Client):
-    put = _blocking(Session.put)
-    get = _blocking(Session.get)
-    clear = _blocking(Session.clear)
-    status = _blocking(Session.status)
-    tokens = _blocking(Session.tokens)
-    save = _blocking(Session.save)
-    load = _blocking(Session.load)
-    close = _blocking(Session.close)
+class Queue(_QueueClient):
+    put = _blocking(QueueSession.put)
+    get = _blocking(QueueSession.get)
+    clear = _blocking(QueueSession.clear)
+    status = _blocking(QueueSession.status)
+    tokens = _blocking(QueueSession.tokens)
+    save = _blocking(QueueSession.save)
+    load = _blocking(QueueSession.load)
+    close = _blocking(QueueSession.close)
 
     def take(
         self,
@@ -165,15 +165,15 @@ class Queue(_Client):
         self.close()
 
 
-class AsyncQueue(_Client):
-    put = _awaitable(Session.put)
-    get = _awaitable(Session.get)
-    clear = _awaitable(Session.clear)
-    status = _awaitable(Session.status)
-    tokens = _awaitable(Session.tokens)
-    save = _awaitable(Session.save)
-    load = _awaitable(Session.load)
-    close = _awaitable(Session.close)
+class AsyncQueue(_QueueClient):
+    put = _awaitable(QueueSession.put)
+    get = _awaitable(QueueSession.get)
+    clear = _awaitable(QueueSession.clear)
+    status = _awaitable(QueueSession.status)
+    tokens = _awaitable(QueueSession.tokens)
+    save = _awaitable(QueueSession.save)
+    load = _awaitable(QueueSession.load)
+    close = _awaitable(QueueSession.close)
 
     @contextlib.asynccontextmanager
     async def take(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from baton.request.errors import InvalidRequest
-from baton.rollouts.messages import Column, Label, Layout
+from baton.rollouts.messages import CellLayout, Column, Label
 from baton.rollouts.store import Bytes
 from baton.wire import WireError, decode, encode
 
@@ -81,6 +81,11 @@ def _template(value: Any) -> bytes:
     return _templates[key]
 
 
+def _jagged_template(value: Any) -> bytes:
+    """A row's dtype and shape, with None for its ragged axis."""
+    return _flat([value.dtype, [size if type(size) is int else None for size in value.shape[1:]]])
+
+
 @lru_cache(maxsize=_MOST_TEMPLATES)
 def _from_template(template: bytes) -> Any:
     return decode([template])
@@ -101,21 +106,24 @@ def _pack_field(field: str, value: Any, in_tensordict: bool) -> tuple[Column, By
         raise InvalidRequest(f"field {field!r} {what}; give an array, tensor or list with one entry a row", "data")
     rows: Sequence[Any]
     if is_tensor and value.is_nested:
-        jagged = value.layout == sys.modules["torch"].jagged
-        layout, rows = Layout("jagged" if jagged else "nested", b"", in_tensordict), value.unbind()
+        if value.layout == sys.modules["torch"].jagged:
+            layout = CellLayout("jagged", _jagged_template(value), in_tensordict)
+        else:
+            layout = CellLayout("nested", b"", in_tensordict)
+        rows = value.unbind()
     elif is_tensor or (is_array and not value.dtype.hasobject):
         _, *buffers = encode(value, inline_bytes=0)
         data, count = np.frombuffer(buffers[0] if buffers else b"", np.uint8), len(value)
         sizes, lengths = [len(data) // max(count, 1)] * count, [value.shape[1] if value.ndim > 1 else 1] * count
-        return Column(field, Layout("dense", _template(value), in_tensordict), sizes, lengths), data
+        return Column(field, CellLayout("dense", _template(value), in_tensordict), sizes, lengths), data
     elif is_array:
-        layout, rows = Layout("objects", _template(value)), list(value)
+        layout, rows = CellLayout("objects", _template(value)), list(value)
     elif _is(value, "tensordict", "NonTensorStack", "NonTensorData"):
-        layout, rows = Layout("list", b"", in_tensordict), value.tolist()
+        layout, rows = CellLayout("list", b"", in_tensordict), value.tolist()
     elif _is(value, "tensordict", "TensorDictBase"):
-        layout, rows = Layout("tensordict", b"", in_tensordict), value.unbind(0)
+        layout, rows = CellLayout("tensordict", b"", in_tensordict), value.unbind(0)
     elif isinstance(value, list | tuple):
-        layout, rows = Layout("list", b"", in_tensordict), value
+        layout, rows = CellLayout("list", b"", in_tensordict), value
     else:
         raise InvalidRequest(f"field {field!r} is a {type(value).__name__}; make it an array, tensor or list", "data")
     cells = [_flat(row) for row in rows]
@@ -123,7 +131,7 @@ def _pack_field(field: str, value: Any, in_tensordict: bool) -> tuple[Column, By
     return column, np.frombuffer(b"".join(cells), np.uint8)
 
 
-def _unpack_alike(layout: Layout, sizes: list[int], data: Bytes) -> Any:
+def _unpack_alike(layout: CellLayout, sizes: list[int], data: Bytes) -> Any:
     if layout.kind == "dense":
         return _unpack_dense(_from_template(layout.template), len(sizes), data)
     rows = [decode([data.data[begin:end]]) for begin, end in pairwise(accumulate(sizes, initial=0))]
@@ -139,6 +147,12 @@ def _unpack_alike(layout: Layout, sizes: list[int], data: Bytes) -> Any:
 
     if layout.kind == "tensordict":
         return torch.stack(rows)
+    if layout.template:  # without one, as in early snapshots, torch guesses the ragged axis from the rows
+        axis = _from_template(layout.template)[1].index(None)
+        values = torch.cat(rows, axis)
+        lengths = [row.shape[axis] for row in rows]
+        offsets = torch.tensor([0, *accumulate(lengths)], device=values.device)
+        return torch.nested.nested_tensor_from_jagged(values, offsets, None, axis + 1, min(lengths), max(lengths))
     return torch.nested.as_nested_tensor(rows, layout=torch.jagged if layout.kind == "jagged" else torch.strided)
 
 

@@ -15,8 +15,8 @@ from baton.frontend.remote import remote_frontend
 from baton.request.errors import InvalidRequest
 from baton.rollouts import background
 from baton.rollouts.client import Queue
-from baton.rollouts.prompts import Entry, read_prompts
-from baton.rollouts.session import Session
+from baton.rollouts.prompts import PromptLine, read_prompts
+from baton.rollouts.session import QueueSession
 
 
 class Filled(NamedTuple):
@@ -27,9 +27,9 @@ class Filled(NamedTuple):
     added: int
 
 
-class _Job(NamedTuple):
+class _PromptJob(NamedTuple):
     group: int
-    entry: Entry
+    entry: PromptLine
     token: str
 
 
@@ -57,7 +57,7 @@ def fill(
     urls = [engines] if isinstance(engines, str) else list(engines)
     keys = api_key or os.environ.get("BATON_API_KEY"), os.environ.get("BATON_CLUSTER_KEY")
 
-    async def run(session: Session) -> Filled:
+    async def run(session: QueueSession) -> Filled:
         known = await session.tokens(partition)
         pending = [job for job in jobs if job.token not in known]
         filled, todo = Filled(len(jobs), len(jobs) - len(pending), 0), iter(pending)
@@ -78,21 +78,21 @@ def fill(
     return background.run(run(queue._session))
 
 
-def _jobs(entries: list[Entry], n: int, seed: int) -> Iterator[_Job]:
+def _jobs(entries: list[PromptLine], n: int, seed: int) -> Iterator[_PromptJob]:
     """A prompt is known by its content, so a run continues rightly after lines have been mended, added or moved."""
     seen: Counter[str] = Counter()
     for group, entry in enumerate(entries):
         content = msgspec.json.encode([entry.prompt, entry.messages], order="sorted")
         digest = hashlib.blake2b(content, digest_size=16).hexdigest()
-        yield _Job(group, entry, f"fill-1:{digest}:{seen[digest]}:{seed}:{n}")
+        yield _PromptJob(group, entry, f"fill-1:{digest}:{seen[digest]}:{seed}:{n}")
         seen[digest] += 1
 
 
-def _seed(job: _Job, sample: int) -> int:
+def _seed(job: _PromptJob, sample: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{job.token}:{sample}".encode(), digest_size=8).digest()) >> 1
 
 
-async def _sample(frontend: Frontend, job: _Job, options: Options) -> dict[str, Any]:
+async def _sample(frontend: Frontend, job: _PromptJob, options: Options) -> dict[str, Any]:
     entry, seeds = job.entry, [_seed(job, sample) for sample in range(options.n)]
     try:
         if entry.prompt is not None:

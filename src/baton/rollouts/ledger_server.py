@@ -78,12 +78,12 @@ class LedgerServer:
         try:
             reply = self._handle(ticket, request)
         except BatonError as error:
-            reply = m.Failed(error.to_problem(), error.rows if isinstance(error, RowsError) else [])
+            reply = m.Declined(error.to_problem(), error.rows if isinstance(error, RowsError) else [])
         if reply is not None:
             self._reply(ticket, reply)
         return reply is not None
 
-    def _handle(self, ticket: Ticket, request: m.LedgerRequest) -> m.Reply | None:
+    def _handle(self, ticket: Ticket, request: m.LedgerRequest) -> m.QueueReply | None:
         ledger, (peer, number) = self._ledger, ticket
         match request:
             case m.Reserve() | m.Take():
@@ -93,18 +93,18 @@ class LedgerServer:
                     self._waiting[ticket] = request, time.monotonic() + patience
                 return reply
             case m.Commit():
-                return m.Stored(ledger.commit(request.hold, request.put).rows, ledger.grant(peer))
+                return m.RowsStored(ledger.commit(request.hold, request.put).rows, ledger.grant(peer))
             case m.Acknowledge():
                 ledger.acknowledge(request.hold)
-                return m.Done()
-            case m.Release():
+                return m.Confirmed()
+            case m.ReleaseHold():
                 ledger.release(request.hold)
-                return m.Done()
+                return m.Confirmed()
             case m.Locate():
                 return ledger.locate(request)
             case m.Clear():
                 ledger.clear(request)
-                return m.Done()
+                return m.Confirmed()
             case m.Dropped() if number in self._drops:
                 ledger.space.dropped(*self._drops.pop(number))
             case m.Restore():
@@ -112,11 +112,11 @@ class LedgerServer:
             case m.Pin():
                 return ledger.pin(peer)
             case m.ListTokens():
-                return m.Tokens(ledger.tokens(request.partition))
-            case m.GetStatus():
+                return m.PutTokens(ledger.tokens(request.partition))
+            case m.GetQueueStatus():
                 self._send_drops()
                 self._statuses[ticket] = set(self._drops)
-            case m.Cancel() if ticket in self._waiting:
+            case m.StopWaiting() if ticket in self._waiting:
                 del self._waiting[ticket]
                 raise Conflict("the request was cancelled")
             case m.Greet():
@@ -129,7 +129,7 @@ class LedgerServer:
                 return m.Greeted(self._epoch)
         return None
 
-    def _attempt(self, peer: Peer, request: m.Reserve | m.Take) -> m.Reply | None:
+    def _attempt(self, peer: Peer, request: m.Reserve | m.Take) -> m.QueueReply | None:
         if isinstance(request, m.Take):
             return self._ledger.take(peer, request)
         if not self._units and time.monotonic() < self._had_unit_at + _UNITLESS_SECONDS:
@@ -145,7 +145,7 @@ class LedgerServer:
                     answered = True
                 elif last and time.monotonic() >= deadline + self._grace(request):
                     error = TimedOut(f"after {request.timeout:g} s: {self._ledger.explain_wait(request)}")
-                    self._reply(ticket, m.Failed(error.to_problem()))
+                    self._reply(ticket, m.Declined(error.to_problem()))
                 else:
                     continue
                 del self._waiting[ticket]
@@ -172,5 +172,5 @@ class LedgerServer:
             self._drops = {number: drop for number, drop in self._drops.items() if drop[0] != unit}
             self._ledger.lose_unit(unit)
 
-    def _reply(self, ticket: Ticket, reply: m.Reply) -> None:
+    def _reply(self, ticket: Ticket, reply: m.QueueReply) -> None:
         self._listener.send(ticket[0], [(ticket[1], reply)])

@@ -16,10 +16,10 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Seconds = Annotated[float, Meta(ge=0)]
 Label = int | str
-Span = tuple[Count, Count, Count]  # block, first byte, end byte
+ByteSpan = tuple[Count, Count, Count]  # block, first byte, end byte
 
 
-class Layout(Struct, frozen=True, array_like=True):
+class CellLayout(Struct, frozen=True, array_like=True):
     """How to turn cells back into what was put. Cells of "dense" are raw elements; the others are `wire` values."""
 
     kind: Literal["dense", "objects", "jagged", "nested", "tensordict", "list"]
@@ -29,12 +29,12 @@ class Layout(Struct, frozen=True, array_like=True):
 
 class Column(Struct, frozen=True, array_like=True):
     field: str
-    layout: Layout
+    layout: CellLayout
     sizes: list[Count]  # bytes of each cell
     lengths: list[Count]  # of each cell's first axis, for samplers
 
 
-class Run(Struct, frozen=True, array_like=True):
+class CellRun(Struct, frozen=True, array_like=True):
     """Cells that lie end to end in one block."""
 
     unit: str
@@ -97,15 +97,15 @@ class PartitionStatus(Struct, frozen=True):
     tasks: dict[str, TaskStatus]
 
 
-class Message(Struct, frozen=True, array_like=True, tag=True):
+class QueueMessage(Struct, frozen=True, array_like=True, tag=True):
     pass
 
 
 # To the ledger. Each docstring names the reply.
 
 
-class Reserve(Message, frozen=True):
-    """Wait for room for a put: `Reserved`, or `Stored` if the token is known."""
+class Reserve(QueueMessage, frozen=True):
+    """Wait for room for a put: `RoomReserved`, or `RowsStored` if the token is known."""
 
     partition: str
     columns: list[Column]
@@ -116,21 +116,21 @@ class Reserve(Message, frozen=True):
     timeout: Seconds | None = None
 
 
-class Restore(Message, frozen=True):
-    """Reserve room for a snapshot: `Reserved`."""
+class Restore(QueueMessage, frozen=True):
+    """Reserve room for a snapshot: `RoomReserved`."""
 
     partitions: list[PartitionState]
     cells: list[Cells]
 
 
-class Commit(Message, frozen=True):
-    """Every block is written, so show them all at once: `Stored`."""
+class Commit(QueueMessage, frozen=True):
+    """Every block is written, so show them all at once: `RowsStored`."""
 
     hold: int
     put: Reserve | None = None  # what was written, if the hold is a `Grant`
 
 
-class Take(Message, frozen=True):
+class Take(QueueMessage, frozen=True):
     """Wait for rows and lease them: `Located`."""
 
     partition: str
@@ -145,19 +145,19 @@ class Take(Message, frozen=True):
     timeout: Seconds | None = None
 
 
-class Acknowledge(Message, frozen=True):
-    """`Done`."""
+class Acknowledge(QueueMessage, frozen=True):
+    """`Confirmed`."""
 
     hold: int
 
 
-class Release(Message, frozen=True):
-    """Give up a lease, a reservation or a pin: `Done`."""
+class ReleaseHold(QueueMessage, frozen=True):
+    """Give up a lease, a reservation or a pin: `Confirmed`."""
 
     hold: int
 
 
-class Locate(Message, frozen=True):
+class Locate(QueueMessage, frozen=True):
     """`Located`. Without rows and keys, every row; without fields, those that all the rows have."""
 
     partition: str
@@ -166,116 +166,116 @@ class Locate(Message, frozen=True):
     fields: list[str] | None = None
 
 
-class Clear(Message, frozen=True):
-    """`Done`. The units free the memory just after."""
+class Clear(QueueMessage, frozen=True):
+    """`Confirmed`. The units free the memory just after."""
 
     partition: str
     rows: list[Count] | None = None
     keys: list[str] | None = None
 
 
-class Pin(Message, frozen=True):
-    """Describe everything, and free nothing until `Release`: `Pinned`."""
+class Pin(QueueMessage, frozen=True):
+    """Describe everything, and free nothing until `ReleaseHold`: `Pinned`."""
 
 
-class ListTokens(Message, frozen=True):
-    """`Tokens`."""
+class ListTokens(QueueMessage, frozen=True):
+    """`PutTokens`."""
 
     partition: str
 
 
-class GetStatus(Message, frozen=True):
-    """`Status`, once the units have freed what was cleared before."""
+class GetQueueStatus(QueueMessage, frozen=True):
+    """`QueueStatus`, once the units have freed what was cleared before."""
 
 
-class Cancel(Message, frozen=True):
+class StopWaiting(QueueMessage, frozen=True):
     """Sent under the number of a request that waits, which then fails. It has no reply of its own."""
 
 
-class Greet(Message, frozen=True):
+class Greet(QueueMessage, frozen=True):
     """`Greeted`."""
 
 
-class Join(Message, frozen=True):
+class Join(QueueMessage, frozen=True):
     """From a new, empty unit: `Greeted`. The ledger then sends `Drop` on this connection."""
 
     unit: str  # where clients reach it
 
 
-class Dropped(Message, frozen=True):
+class Dropped(QueueMessage, frozen=True):
     """From a unit, under the number of a `Drop`."""
 
 
 # To a unit.
 
 
-class Write(Message, frozen=True):
-    """`Done`."""
+class WritePieces(QueueMessage, frozen=True):
+    """`Confirmed`."""
 
     pieces: list[tuple[Count, Count, np.ndarray]]  # block, first byte, bytes
 
 
-class Read(Message, frozen=True):
-    """`Data`, or `Failed` if any byte is absent."""
+class ReadSpans(QueueMessage, frozen=True):
+    """`SpanData`, or `Declined` if any byte is absent."""
 
-    spans: list[Span]
+    spans: list[ByteSpan]
 
 
-class Drop(Message, frozen=True):
+class Drop(QueueMessage, frozen=True):
     """From the ledger. Writes to an abandoned block may still be under way, and must be refused."""
 
-    spans: list[Span]
+    spans: list[ByteSpan]
     abandoned: list[int]
 
 
 # Replies.
 
 
-class Done(Message, frozen=True):
+class Confirmed(QueueMessage, frozen=True):
     pass
 
 
-class Failed(Message, frozen=True):
+class Declined(QueueMessage, frozen=True):
     problem: Problem
     rows: list[int] = []
 
 
-class Greeted(Message, frozen=True):
+class Greeted(QueueMessage, frozen=True):
     epoch: int  # differs after a restart, when row numbers mean other rows
 
 
-class Data(Message, frozen=True):
+class SpanData(QueueMessage, frozen=True):
     pieces: list[np.ndarray]  # end to end, they are the spans
 
 
-class Reserved(Message, frozen=True):
+class RoomReserved(QueueMessage, frozen=True):
     hold: int
     placements: list[Placement]
 
 
-class Stored(Message, frozen=True):
+class RowsStored(QueueMessage, frozen=True):
     rows: list[int]
     grant: Grant | None = None  # for this connection's next put
 
 
-class Located(Message, frozen=True):
+class Located(QueueMessage, frozen=True):
     rows: list[int]
     keys: list[str | None]
-    runs: dict[str, list[Run]]  # by field, in the order of `rows`
+    runs: dict[str, list[CellRun]]  # by field, in the order of `rows`
     hold: int | None = None
 
 
-class Pinned(Message, frozen=True):
+class Pinned(QueueMessage, frozen=True):
     hold: int
     partitions: list[PartitionState]
-    runs: list[tuple[str, list[int], Run]]  # partition, rows, their cells
+    runs: list[tuple[str, list[int], CellRun]]  # partition, rows, their cells
 
 
-class Tokens(Message, frozen=True):
+class PutTokens(QueueMessage, frozen=True):
     tokens: list[str]
 
 
-class Status(Message, frozen=True):
+class QueueStatus(QueueMessage, frozen=True):
     bytes: int  # stored or reserved
     capacity: int | None
     units: dict[str, int]  # bytes, by address
@@ -283,6 +283,8 @@ class Status(Message, frozen=True):
 
 
 # Every message travels as (number, message), and a reply carries its request's number.
-ClientRequest = Reserve | Restore | Commit | Take | Acknowledge | Release | Locate | Clear | Pin | ListTokens
-LedgerRequest = ClientRequest | GetStatus | Cancel | Greet | Join | Dropped
-Reply = Done | Failed | Greeted | Data | Reserved | Stored | Located | Pinned | Tokens | Status
+ClientRequest = Reserve | Restore | Commit | Take | Acknowledge | ReleaseHold | Locate | Clear | Pin | ListTokens
+LedgerRequest = ClientRequest | GetQueueStatus | StopWaiting | Greet | Join | Dropped
+QueueReply = (
+    Confirmed | Declined | Greeted | SpanData | RoomReserved | RowsStored | Located | Pinned | PutTokens | QueueStatus
+)

@@ -14,14 +14,14 @@ from baton.request.errors import InvalidRequest, SetupError
 _SHAPES = 'a string, {"prompt": text or token ids} or {"messages": [...]}'
 
 
-class Entry(NamedTuple):
+class PromptLine(NamedTuple):
     where: str  # for errors, such as "prompts.jsonl, line 3"
     prompt: str | list[int] | None
     messages: list[dict[str, Any]] | None
     extra: dict[str, Any]  # the other keys, such as the right answer
 
 
-def read_prompts(source: str | os.PathLike[str] | Iterable[Any]) -> list[Entry]:
+def read_prompts(source: str | os.PathLike[str] | Iterable[Any]) -> list[PromptLine]:
     """All are checked before any is used, so that a bad line does not surface hours into a run."""
     if not isinstance(source, str | os.PathLike):
         return [_entry(value, f"prompts[{index}]") for index, value in enumerate(source)]
@@ -55,7 +55,7 @@ def _parse(line: str, where: str) -> Any:
     return value
 
 
-def _entry(value: Any, where: str) -> Entry:
+def _entry(value: Any, where: str) -> PromptLine:
     extra = dict(value) if isinstance(value, dict) else {"prompt": value}
     given = [item for item in (extra.pop("prompt", None), extra.pop("messages", None)) if item is not None]
     if len(given) != 1:
@@ -65,8 +65,8 @@ def _entry(value: Any, where: str) -> Entry:
     if prompt in ("", []):
         raise InvalidRequest(f"{where}: the prompt is empty")
     if isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt):
-        return Entry(where, None, prompt, extra)
+        return PromptLine(where, None, prompt, extra)
     is_text = isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
     if not is_text or (isinstance(value, dict) and value.get("messages") is not None):
         raise InvalidRequest(f"{where}: expected {_SHAPES} with a role in each, but found {str(prompt)[:60]}")
-    return Entry(where, prompt, None, extra)
+    return PromptLine(where, prompt, None, extra)

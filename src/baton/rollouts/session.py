@@ -13,31 +13,31 @@ from baton.request.errors import InvalidRequest, NotFound, Unavailable
 from baton.rollouts import columns, snapshot
 from baton.rollouts import messages as m
 from baton.rollouts.batch import Batch
-from baton.rollouts.channel import Channel
+from baton.rollouts.channel import QueueChannel
 from baton.rollouts.errors import LeaseLost, NotStored, RowsLost
 from baton.rollouts.units import UnitLost, Units
 from baton.wire import PeerLost, create_transport
 
-R = TypeVar("R", bound=m.Message)
+R = TypeVar("R", bound=m.QueueMessage)
 
 _ATTEMPTS = 3
 _SMALL_BYTES = 1 << 20  # a larger put is spread over the units
 _RECONNECT_SECONDS = 3
 
 
-class Session:
+class QueueSession:
     """Reconnects by itself, but only to the ledger that it first met: to any other, its row numbers mean nothing."""
 
     def __init__(self, address: str, key: str | None, encrypt: bool) -> None:
         self.address = address
         self._transport = create_transport(key=key, encrypt=encrypt)
         self._units = Units(self._transport, address)
-        self._ledger: Channel | None = None
-        self._connecting: asyncio.Task[Channel] | None = None
+        self._ledger: QueueChannel | None = None
+        self._connecting: asyncio.Task[QueueChannel] | None = None
         self._epoch: int | None = None
         self._closed = False
 
-    async def connect(self, timeout: float = _RECONNECT_SECONDS) -> Channel:
+    async def connect(self, timeout: float = _RECONNECT_SECONDS) -> QueueChannel:
         if self._closed:
             raise InvalidRequest("the queue is closed")
         if self._ledger and not self._ledger.lost:
@@ -46,9 +46,9 @@ class Session:
             self._connecting = asyncio.create_task(self._open(timeout))
         return await asyncio.shield(self._connecting)
 
-    async def _open(self, timeout: float) -> Channel:
+    async def _open(self, timeout: float) -> QueueChannel:
         try:
-            ledger = await Channel.open(self._transport, self.address, timeout)
+            ledger = await QueueChannel.open(self._transport, self.address, timeout)
             epoch = (await ledger.call(m.Greet(), m.Greeted)).epoch
         except PeerLost as error:
             raise PeerLost(f"the queue's ledger is out of reach: {error.message}") from error
@@ -90,13 +90,13 @@ class Session:
         attempts = _ATTEMPTS
         while True:
             granted = self._use_grant(request)
-            reserved = granted or await self._call(request, m.Message)
-            if isinstance(reserved, m.Stored):
+            reserved = granted or await self._call(request, m.QueueMessage)
+            if isinstance(reserved, m.RowsStored):
                 return reserved.rows
-            assert isinstance(reserved, m.Reserved)
+            assert isinstance(reserved, m.RoomReserved)
             try:
                 await self._units.write((at, packed[at.column][1][at.begin : at.end]) for at in reserved.placements)
-                return (await self._call(m.Commit(reserved.hold, request if granted else None), m.Stored)).rows
+                return (await self._call(m.Commit(reserved.hold, request if granted else None), m.RowsStored)).rows
             except BaseException as error:
                 self.abandon(reserved.hold)
                 if not isinstance(error, NotStored | UnitLost) or not (attempts := attempts - 1):
@@ -114,10 +114,10 @@ class Session:
     async def settle(self, hold: int, partition: str, rows: list[int], consumed: bool) -> None:
         if not consumed:
             if self._ledger and not self._ledger.lost:  # otherwise the lease has ended already
-                await asyncio.gather(self._ledger.call(m.Release(hold), m.Done), return_exceptions=True)
+                await asyncio.gather(self._ledger.call(m.ReleaseHold(hold), m.Confirmed), return_exceptions=True)
             return
         try:
-            await self._call(m.Acknowledge(hold), m.Done)
+            await self._call(m.Acknowledge(hold), m.Confirmed)
         except LeaseLost as error:
             raise LeaseLost.about(partition, rows, error.message) from None
         except Unavailable as error:
@@ -145,16 +145,16 @@ class Session:
         self, partition: str, rows: Iterable[int] | None = None, *, keys: Iterable[str] | None = None
     ) -> None:
         """Free these rows, or the whole partition with its tasks and tokens. What is not there is ignored."""
-        await self._call(_checked(m.Clear(partition, _numbers(rows), _names(keys))), m.Done)
+        await self._call(_checked(m.Clear(partition, _numbers(rows), _names(keys))), m.Confirmed)
 
     async def status(self) -> dict[str, Any]:
         """Bytes held, and for each partition its rows, ready cells, lost rows and tasks."""
-        status = await self._call(m.GetStatus(), m.Status)
+        status = await self._call(m.GetQueueStatus(), m.QueueStatus)
         return {name: msgspec.to_builtins(value) for name, value in msgspec.structs.asdict(status).items()}
 
     async def tokens(self, partition: str) -> set[str]:
         """The tokens of the partition's puts, also of those whose rows have been cleared."""
-        return set((await self._call(_checked(m.ListTokens(partition)), m.Tokens)).tokens)
+        return set((await self._call(_checked(m.ListTokens(partition)), m.PutTokens)).tokens)
 
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole queue, as it is at one moment, to a file on this machine. Others need not stop."""
@@ -166,16 +166,16 @@ class Session:
 
     async def load(self, path: str | os.PathLike[str]) -> None:
         """Add a snapshot's partitions, all or none. The queue must have none of the same name."""
-        with snapshot.Reader(Path(path)) as reader:
+        with snapshot.SnapshotReader(Path(path)) as reader:
             await self.status()  # which waits until the room of earlier clears is free
-            reserved = await self._call(reader.restore, m.Reserved)
+            reserved = await self._call(reader.restore, m.RoomReserved)
             try:
                 await reader.send(reserved.placements, self._units)
-                await self._call(m.Commit(reserved.hold), m.Stored)
+                await self._call(m.Commit(reserved.hold), m.RowsStored)
             finally:
                 self.abandon(reserved.hold)
 
-    def _use_grant(self, put: m.Reserve) -> m.Reserved | None:
+    def _use_grant(self, put: m.Reserve) -> m.RoomReserved | None:
         if not self._ledger or not (grant := self._ledger.grant) or not 0 < len(put.columns) <= grant.blocks:
             return None
         sizes = [sum(column.sizes) for column in put.columns]
@@ -183,9 +183,9 @@ class Session:
             return None
         self._ledger.grant = None
         places = [m.Placement(at, 0, size, grant.unit, grant.first_block + at) for at, size in enumerate(sizes)]
-        return m.Reserved(grant.hold, places)
+        return m.RoomReserved(grant.hold, places)
 
-    async def _call(self, request: m.Message, expected: type[R]) -> R:
+    async def _call(self, request: m.QueueMessage, expected: type[R]) -> R:
         """Any request can be repeated: holds end with their connection, and the ledger remembers how they ended."""
         attempts = _ATTEMPTS
         while True:

@@ -26,11 +26,11 @@ VERSION = 1
 _STEP_BYTES = 32 << 20  # held in memory at once, unless one block is larger
 
 
-class _Header(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Manifest(_Header):
+class _Manifest(_Versioned):
     partitions: list[PartitionState]
     cells: list[Cells]
 
@@ -58,13 +58,13 @@ async def write(path: Path, pinned: Pinned, units: Units) -> None:
         draft.unlink(missing_ok=True)
 
 
-class Reader:
+class SnapshotReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._explained(), contextlib.ExitStack() as files:
             archive = files.enter_context(zipfile.ZipFile(path))
             text = archive.read("manifest.json")
-            if (version := msgspec.json.decode(text, type=_Header).version) != VERSION:
+            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
                 raise InvalidRequest(f"{path} is a snapshot of version {version}, and this Baton reads {VERSION}")
             manifest = msgspec.json.decode(text, type=_Manifest)
             if archive.getinfo("cells.bin").file_size != sum(sum(cells.column.sizes) for cells in manifest.cells):

@@ -16,7 +16,7 @@ _SHARED_BYTES = 8192  # ZeroMQ packs smaller frames into one buffer, which any o
 _begin = itemgetter(0)
 
 
-class Store:
+class MemoryStore:
     def __init__(self) -> None:
         self._blocks: dict[int, list[Extent]] = {}  # in order, and never overlapping
         self._abandoned: set[int] = set()

@@ -8,8 +8,19 @@ import numpy as np
 
 from baton.request.errors import BatonError, InvalidRequest, SetupError
 from baton.rollouts.heap import KEEP_SECONDS, return_free_memory
-from baton.rollouts.messages import Data, Done, Drop, Dropped, Failed, Greeted, Join, Read, Reply, Write
-from baton.rollouts.store import Store
+from baton.rollouts.messages import (
+    Confirmed,
+    Declined,
+    Drop,
+    Dropped,
+    Greeted,
+    Join,
+    QueueReply,
+    ReadSpans,
+    SpanData,
+    WritePieces,
+)
+from baton.rollouts.store import MemoryStore
 from baton.wire import Lost, PeerLost, create_transport, wait
 from baton.workers import Context
 
@@ -24,9 +35,9 @@ class UnitConfig:
 
 def run_unit(config: UnitConfig, context: Context) -> None:
     """Ends if it loses the ledger, which has then written off all that the unit holds."""
-    transport, store = create_transport(key=config.key, encrypt=config.encrypt), Store()
+    transport, store = create_transport(key=config.key, encrypt=config.encrypt), MemoryStore()
     with (
-        transport.listen(f"tcp://{config.host or context.host}:0", tuple[int, Write | Read]) as clients,
+        transport.listen(f"tcp://{config.host or context.host}:0", tuple[int, WritePieces | ReadSpans]) as clients,
         transport.connect(config.ledger, tuple[int, Greeted | Drop]) as ledger,
     ):
         context.on_stop(clients.wake)
@@ -55,21 +66,21 @@ def run_unit(config: UnitConfig, context: Context) -> None:
             wait([clients, ledger], 0.5)
 
 
-def _drop(store: Store, drop: Drop) -> None:
+def _drop(store: MemoryStore, drop: Drop) -> None:
     for block in drop.abandoned:
         store.abandon(block)
     for span in drop.spans:
         store.drop(*span)
 
 
-def _answer(store: Store, request: Write | Read) -> Reply:
+def _answer(store: MemoryStore, request: WritePieces | ReadSpans) -> QueueReply:
     try:
-        if isinstance(request, Read):
-            return Data([piece for span in request.spans for piece in store.read(*span)])
+        if isinstance(request, ReadSpans):
+            return SpanData([piece for span in request.spans for piece in store.read(*span)])
         for block, begin, data in request.pieces:
             if data.dtype != np.uint8 or data.ndim != 1:
                 raise InvalidRequest("a unit stores flat bytes only")
             store.write(block, begin, data)
     except BatonError as error:
-        return Failed(error.to_problem())
-    return Done()
+        return Declined(error.to_problem())
+    return Confirmed()

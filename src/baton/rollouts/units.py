@@ -4,9 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
-from baton.rollouts.channel import Channel
+from baton.rollouts.channel import QueueChannel
 from baton.rollouts.heap import Buffers
-from baton.rollouts.messages import Data, Done, Placement, Read, Run, Write
+from baton.rollouts.messages import CellRun, Confirmed, Placement, ReadSpans, SpanData, WritePieces
 from baton.rollouts.store import Bytes
 from baton.wire import PeerLost, Transport
 
@@ -27,7 +27,7 @@ class Units:
     def __init__(self, transport: Transport, ledger: str) -> None:
         self._transport = transport
         self._ledger_host = ledger.rpartition(":")[0]
-        self._channels: dict[str, Channel] = {}
+        self._channels: dict[str, QueueChannel] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._room = asyncio.Semaphore(_MOST_UNDER_WAY)
         self._buffers = Buffers()
@@ -35,7 +35,7 @@ class Units:
     async def write(self, placed: Iterable[tuple[Placement, Bytes]]) -> None:
         await self._move(((place.unit, (place.block, 0, data)) for place, data in placed), _write)
 
-    async def read(self, columns: list[list[Run]]) -> list[Bytes]:
+    async def read(self, columns: list[list[CellRun]]) -> list[Bytes]:
         """Each list of runs, end to end in a new buffer."""
         buffers, pieces = [], []
         for runs in columns:
@@ -53,7 +53,7 @@ class Units:
             channel.close()
 
     async def _move(
-        self, pieces: Iterable[tuple[str, Piece]], send: Callable[[Channel, list[Piece]], Awaitable[None]]
+        self, pieces: Iterable[tuple[str, Piece]], send: Callable[[QueueChannel, list[Piece]], Awaitable[None]]
     ) -> None:
         async def work(unit: str, messages: Iterator[list[Piece]]) -> None:
             try:
@@ -83,13 +83,13 @@ class Units:
             for task in tasks:
                 task.cancel()
 
-    async def _channel(self, unit: str) -> Channel:
+    async def _channel(self, unit: str) -> QueueChannel:
         async with self._opening[unit]:
             if unit not in self._channels or self._channels[unit].lost:
                 host, _, port = unit.rpartition(":")
                 # A unit that listens on every interface runs beside the ledger.
                 address = f"{self._ledger_host}:{port}" if host in ("tcp://0.0.0.0", "tcp://[::]") else unit
-                self._channels[unit] = await Channel.open(self._transport, address, _CONNECT_SECONDS)
+                self._channels[unit] = await QueueChannel.open(self._transport, address, _CONNECT_SECONDS)
         return self._channels[unit]
 
 
@@ -107,12 +107,14 @@ def _messages(pieces: list[Piece]) -> list[list[Piece]]:
     return messages
 
 
-async def _write(channel: Channel, pieces: list[Piece]) -> None:
-    await channel.call(Write(pieces), Done)
+async def _write(channel: QueueChannel, pieces: list[Piece]) -> None:
+    await channel.call(WritePieces(pieces), Confirmed)
 
 
-async def _read(channel: Channel, pieces: list[Piece]) -> None:
-    reply = await channel.call(Read([(block, begin, begin + len(memory)) for block, begin, memory in pieces]), Data)
+async def _read(channel: QueueChannel, pieces: list[Piece]) -> None:
+    reply = await channel.call(
+        ReadSpans([(block, begin, begin + len(memory)) for block, begin, memory in pieces]), SpanData
+    )
     arrived = iter(reply.pieces)
     for _, _, memory in pieces:
         at = 0

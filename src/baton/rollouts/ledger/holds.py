@@ -2,34 +2,34 @@
 
 from dataclasses import dataclass
 
-from baton.rollouts.ledger.task import Task
+from baton.rollouts.ledger.task import TaskProgress
 from baton.rollouts.messages import Grant, Reserve, Restore, Take
 
 
 @dataclass
-class Reservation:
+class HeldRoom:
     owner: bytes
     request: Reserve | Restore
     cells: list[list[int]]  # for each column
 
 
 @dataclass
-class Lease:
+class HeldRows:
     owner: bytes
     take: Take
-    task: Task
+    task: TaskProgress
     rows: list[int]
 
 
 @dataclass
-class Pin:
+class HeldPin:
     owner: bytes
 
 
 @dataclass
-class Granted:
+class HeldGrant:
     owner: bytes
     grant: Grant
 
 
-Hold = Reservation | Lease | Pin | Granted
+Hold = HeldRoom | HeldRows | HeldPin | HeldGrant

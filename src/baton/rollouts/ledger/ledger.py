@@ -8,7 +8,7 @@ from baton.rollouts.errors import LeaseLost, NotStored
 from baton.rollouts.ledger.capacity import Capacity
 from baton.rollouts.ledger.checks import check_put, check_restore, check_take
 from baton.rollouts.ledger.dealing import deal
-from baton.rollouts.ledger.holds import Granted, Hold, Lease, Pin, Reservation
+from baton.rollouts.ledger.holds import HeldGrant, HeldPin, HeldRoom, HeldRows, Hold
 from baton.rollouts.ledger.partition import Partition
 from baton.rollouts.ledger.rowset import RowSet
 from baton.rollouts.ledger.space import Space
@@ -19,11 +19,11 @@ from baton.rollouts.messages import (
     Locate,
     Located,
     Pinned,
+    QueueStatus,
     Reserve,
-    Reserved,
     Restore,
-    Status,
-    Stored,
+    RoomReserved,
+    RowsStored,
     Take,
 )
 from baton.rollouts.samplers import BUILT_IN, Sampler
@@ -46,20 +46,20 @@ class Ledger:
         self._grants: dict[bytes, int] = {}  # each owner's latest
         # For a client that repeats its last word on a new connection, not knowing whether it arrived:
         self._revoked: set[int] = set()
-        self._committed: OrderedDict[int, Stored] = OrderedDict()
+        self._committed: OrderedDict[int, RowsStored] = OrderedDict()
 
-    def reserve(self, owner: bytes, put: Reserve) -> Reserved | Stored | None:
+    def reserve(self, owner: bytes, put: Reserve) -> RoomReserved | RowsStored | None:
         check_put(put)
         partition = self._view(put.partition)
         if put.token in partition.tokens:
-            return Stored(partition.tokens[put.token])
+            return RowsStored(partition.tokens[put.token])
         if put.rows is not None:
             partition.find(put.rows, None)
         if not put.columns[0].sizes:
-            return Stored([])
+            return RowsStored([])
         return self._reserve(owner, put) if self._fits(partition, put) else None
 
-    def restore(self, owner: bytes, restore: Restore) -> Reserved:
+    def restore(self, owner: bytes, restore: Restore) -> RoomReserved:
         check_restore(restore)
         self._check_vacant(restore)
         size = sum(sum(cells.column.sizes) for cells in restore.cells)
@@ -73,19 +73,19 @@ class Ledger:
             return None
         unit = min(self.space.units, key=self.space.units.__getitem__)
         grant = Grant(next(self._hold_numbers), unit, self.space.new_blocks(_GRANTED_BLOCKS), _GRANTED_BLOCKS)
-        self._holds[grant.hold], self._grants[owner] = Granted(owner, grant), grant.hold
+        self._holds[grant.hold], self._grants[owner] = HeldGrant(owner, grant), grant.hold
         return grant
 
-    def commit(self, number: int, put: Reserve | None = None) -> Stored:
+    def commit(self, number: int, put: Reserve | None = None) -> RowsStored:
         """Show all of a reservation's cells, or none of them."""
         held = self._holds.get(number)
-        if isinstance(held, Granted) and put:
-            held = self._holds[number] = self._redeem(held, put)
+        if isinstance(held, HeldGrant) and put:
+            held = self._holds[number] = self._fill_grant(held, put)
         if number in self._revoked:
             raise NotStored("nothing was stored: the reservation ended with its connection or its storage unit")
         if number in self._committed:
             return self._committed[number]
-        if not isinstance(held, Reservation):
+        if not isinstance(held, HeldRoom):
             raise Conflict(
                 "the put ended too long ago to tell whether it was stored; give puts a `token` to retry them"
             )
@@ -117,7 +117,7 @@ class Ledger:
         if rows is None:
             return None
         number = next(self._hold_numbers)
-        self._holds[number] = Lease(owner, take, task, rows)
+        self._holds[number] = HeldRows(owner, take, task, rows)
         return partition.locate(rows, take.fields, number)
 
     def explain_wait(self, request: Reserve | Take) -> str:
@@ -138,17 +138,17 @@ class Ledger:
     def acknowledge(self, number: int) -> None:
         if number in self._revoked:
             raise LeaseLost("the lease ended with its connection, and the rows went back to their task")
-        if isinstance(held := self._holds.get(number), Lease):
+        if isinstance(held := self._holds.get(number), HeldRows):
             del self._holds[number]
             held.task.acknowledge(held.rows)
 
     def release(self, number: int) -> None:
         held = self._holds.pop(number, None)
-        if isinstance(held, Lease):
+        if isinstance(held, HeldRows):
             held.task.give_back(held.take, held.rows)
-        elif isinstance(held, Reservation):
+        elif isinstance(held, HeldRoom):
             self.space.free((cell for cells in held.cells for cell in cells), abandoned=True)
-        elif isinstance(held, Granted):
+        elif isinstance(held, HeldGrant):
             first = held.grant.first_block
             self.space.abandon(held.grant.unit, range(first, first + held.grant.blocks))
 
@@ -183,12 +183,12 @@ class Ledger:
                     runs.append((partition.name, rows[start : start + len(run.column.sizes)], run))
                     start += len(run.column.sizes)
         number = next(self._hold_numbers)
-        self._holds[number] = Pin(owner)
+        self._holds[number] = HeldPin(owner)
         return Pinned(number, [partition.state() for partition in self._partitions.values()], runs)
 
     def take_drops(self) -> dict[str, Drop]:
         """What the units may now forget. Tell `space.dropped` when each has."""
-        return {} if any(isinstance(held, Pin) for held in self._holds.values()) else self.space.take_drops()
+        return {} if any(isinstance(held, HeldPin) for held in self._holds.values()) else self.space.take_drops()
 
     def add_unit(self, unit: str) -> None:
         self.space.units[unit] = 0
@@ -196,7 +196,7 @@ class Ledger:
     def lose_unit(self, unit: str) -> None:
         self.space.lose(unit)
         for number, held in list(self._holds.items()):
-            if isinstance(held, Granted) and held.grant.unit == unit:
+            if isinstance(held, HeldGrant) and held.grant.unit == unit:
                 self._revoked.add(number)
                 self.release(number)
         for partition in self._partitions.values():
@@ -205,9 +205,9 @@ class Ledger:
     def tokens(self, partition: str) -> list[str]:
         return list(self._view(partition).tokens)
 
-    def status(self) -> Status:
+    def status(self) -> QueueStatus:
         partitions = {name: partition.status() for name, partition in self._partitions.items()}
-        return Status(
+        return QueueStatus(
             self.space.used, self.capacity.size if self.capacity else None, dict(self.space.units), partitions
         )
 
@@ -227,14 +227,14 @@ class Ledger:
         own = self.space.size(cell for row in cells for cell in row if not self.space.is_lost(cell))
         return self.capacity.fits(self.space.used, size, earlier_puts, own)
 
-    def _reserve(self, owner: bytes, request: Reserve | Restore) -> Reserved:
+    def _reserve(self, owner: bytes, request: Reserve | Restore) -> RoomReserved:
         columns = request.columns if isinstance(request, Reserve) else [cells.column for cells in request.cells]
         number = next(self._hold_numbers)
         placements, cells = self.space.allocate(number, columns)
-        self._holds[number] = Reservation(owner, request, cells)
-        return Reserved(number, placements)
+        self._holds[number] = HeldRoom(owner, request, cells)
+        return RoomReserved(number, placements)
 
-    def _redeem(self, held: Granted, put: Reserve) -> Reservation:
+    def _fill_grant(self, held: HeldGrant, put: Reserve) -> HeldRoom:
         check_put(put)
         grant, rows = held.grant, len(put.columns[0].sizes)
         if not rows or len(put.columns) > grant.blocks:
@@ -243,12 +243,12 @@ class Ledger:
             self.space.add_block(block, grant.unit, grant.hold, column, 0, rows)
             for block, column in enumerate(put.columns, grant.first_block)
         ]
-        return Reservation(held.owner, put, cells)
+        return HeldRoom(held.owner, put, cells)
 
-    def _commit_put(self, number: int, put: Reserve, cells: list[list[int]]) -> Stored:
+    def _commit_put(self, number: int, put: Reserve, cells: list[list[int]]) -> RowsStored:
         partition = self._view(put.partition)
         if put.token in partition.tokens:  # another attempt at the same put won the race
-            return Stored(partition.tokens[put.token])
+            return RowsStored(partition.tokens[put.token])
         if put.rows is None:
             rows = partition.add_rows(len(cells[0]), put.keys, put.groups)
         else:
@@ -259,9 +259,9 @@ class Ledger:
             partition.set_cells(column.field, rows, own)
         if put.token is not None:
             partition.tokens[put.token] = rows
-        return Stored(rows)
+        return RowsStored(rows)
 
-    def _commit_restore(self, number: int, restore: Restore, cells: list[list[int]]) -> Stored:
+    def _commit_restore(self, number: int, restore: Restore, cells: list[list[int]]) -> RowsStored:
         self._check_vacant(restore)
         del self._holds[number]
         for state in restore.partitions:
@@ -269,7 +269,7 @@ class Ledger:
             self._partitions[state.name].restore(state)
         for saved, own in zip(restore.cells, cells, strict=True):
             self._partitions[saved.partition].set_cells(saved.column.field, saved.rows, own)
-        return Stored([])
+        return RowsStored([])
 
     def _check_vacant(self, restore: Restore) -> None:
         for state in restore.partitions:

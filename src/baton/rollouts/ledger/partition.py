@@ -7,12 +7,12 @@ from baton.request.errors import NotFound
 from baton.rollouts.errors import RowsLost, RowsMissing
 from baton.rollouts.ledger.rowset import RowSet, common
 from baton.rollouts.ledger.space import Space
-from baton.rollouts.ledger.task import Task
+from baton.rollouts.ledger.task import TaskProgress
 from baton.rollouts.messages import Label, Located, PartitionState, PartitionStatus, Take
 from baton.rollouts.samplers import Group
 
 
-class Field:
+class FieldCells:
     def __init__(self) -> None:
         self.cells: dict[int, int] = {}  # by row
         self.ready = RowSet()  # the keys of `cells`
@@ -25,8 +25,8 @@ class Partition:
     def __init__(self, name: str, space: Space, next_row: int = 0) -> None:
         self.name = name
         self.next_row = next_row
-        self.fields: dict[str, Field] = {}
-        self.tasks: dict[str, Task] = {}
+        self.fields: dict[str, FieldCells] = {}
+        self.tasks: dict[str, TaskProgress] = {}
         self.tokens: dict[str, list[int]] = {}  # they outlive their rows, so that a late retry stores nothing
         self.row_of: dict[str, int] = {}
         self._key_of: dict[int, str] = {}
@@ -42,9 +42,9 @@ class Partition:
     def __len__(self) -> int:
         return len(self._members)
 
-    def task(self, name: str) -> Task:
+    def task(self, name: str) -> TaskProgress:
         if name not in self.tasks:
-            self.tasks[name] = Task(self._rows.copy())
+            self.tasks[name] = TaskProgress(self._rows.copy())
         return self.tasks[name]
 
     def find(self, rows: list[int] | None, keys: list[str] | None) -> list[int]:
@@ -69,7 +69,7 @@ class Partition:
                 continue
             row, self.next_row = self.next_row, self.next_row + 1
             label = None if labels is None else labels[index]
-            self._enrol(row, label, self._next_place.get(label, 0))
+            self._add_member(row, label, self._next_place.get(label, 0))
             if keys is not None:
                 self.row_of[keys[index]], self._key_of[row] = row, keys[index]
             rows.append(row)
@@ -80,7 +80,7 @@ class Partition:
         return rows
 
     def set_cells(self, name: str, rows: list[int], cells: list[int]) -> None:
-        field, touched = self.fields.setdefault(name, Field()), RowSet(rows)
+        field, touched = self.fields.setdefault(name, FieldCells()), RowSet(rows)
         self._space.free(field.cells[row] for row in common(touched, field.ready))
         field.cells.update(zip(rows, cells, strict=True))
         field.ready.add(touched)
@@ -131,7 +131,7 @@ class Partition:
             names = [name for name, field in self.fields.items() if all(row in field.cells for row in rows)]
         runs = {}
         for name in names:
-            cells = (self.fields.get(name) or Field()).cells
+            cells = (self.fields.get(name) or FieldCells()).cells
             if absent := [row for row in rows if row not in cells]:
                 raise RowsMissing.about(self.name, absent, f"the field {name!r} has not been put")
             runs[name] = self._space.runs(name, [cells[row] for row in rows])
@@ -165,14 +165,14 @@ class Partition:
     def restore(self, state: PartitionState) -> None:
         self.next_row = max(self.next_row, state.next_row)
         for row, (label, place) in sorted(state.members.items()):
-            self._enrol(row, label, place)
+            self._add_member(row, label, place)
         self._rows = RowSet(state.members)
         self.row_of, self.tokens = dict(state.keys), dict(state.tokens)
         self._key_of = {row: key for key, row in state.keys.items()}
         for name, rows in state.consumed.items():
             self.task(name).open.discard(RowSet(rows))
 
-    def _enrol(self, row: int, label: Label | None, place: int) -> None:
+    def _add_member(self, row: int, label: Label | None, place: int) -> None:
         self._members[row] = label, place
         self._next_place[label] = place + 1
         self._living[label] += 1

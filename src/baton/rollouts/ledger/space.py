@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from baton.request.errors import Unavailable
 from baton.rollouts.ledger.rowset import stretches
-from baton.rollouts.messages import Column, Drop, Layout, Placement, Run
+from baton.rollouts.messages import CellLayout, CellRun, Column, Drop, Placement
 
 # A cell is named by one integer: its block, shifted, plus its index there. Neighbours differ by one.
 _INDEX_BITS = 32
@@ -15,10 +15,10 @@ _SPREAD_BYTES = 1 << 20  # a put uses one more unit for each such amount
 
 
 @dataclass(slots=True)
-class Block:
+class CellBlock:
     unit: str
     put: int
-    layout: Layout
+    layout: CellLayout
     offsets: "array[int]"  # one more than there are cells
     lengths: list[int]
     live: int  # cells not yet freed
@@ -29,7 +29,7 @@ class Space:
 
     def __init__(self, first_block: int) -> None:
         self.units: dict[str, int] = {}
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, CellBlock] = {}
         self._next_block = first_block
         self._drops: dict[str, Drop] = {}
 
@@ -64,7 +64,7 @@ class Space:
     def add_block(self, number: int, unit: str, put: int, column: Column, first: int, end: int) -> list[int]:
         """Returns the cells that entries [first, end) of the column become."""
         offsets = array("q", accumulate(column.sizes[first:end], initial=0))
-        self._blocks[number] = Block(unit, put, column.layout, offsets, column.lengths[first:end], end - first)
+        self._blocks[number] = CellBlock(unit, put, column.layout, offsets, column.lengths[first:end], end - first)
         self.units[unit] += offsets[-1]
         return list(range(number << _INDEX_BITS, (number << _INDEX_BITS) + end - first))
 
@@ -72,7 +72,7 @@ class Space:
         if unit in self.units:
             self._drops.setdefault(unit, Drop([], [])).abandoned.extend(blocks)
 
-    def block_of(self, cell: int) -> Block:
+    def block_of(self, cell: int) -> CellBlock:
         return self._blocks[cell >> _INDEX_BITS]
 
     def length(self, cell: int) -> int:
@@ -81,12 +81,12 @@ class Space:
     def size(self, cells: Iterable[int]) -> int:
         return sum(block.offsets[end] - block.offsets[first] for _, block, first, end in self._stretches(cells))
 
-    def runs(self, field: str, cells: Iterable[int]) -> list[Run]:
+    def runs(self, field: str, cells: Iterable[int]) -> list[CellRun]:
         runs = []
         for number, block, first, end in self._stretches(cells):
             sizes = [stop - start for start, stop in pairwise(block.offsets[first : end + 1])]
             column = Column(field, block.layout, sizes, block.lengths[first:end])
-            runs.append(Run(block.unit, number, block.offsets[first], column))
+            runs.append(CellRun(block.unit, number, block.offsets[first], column))
         return runs
 
     def free(self, cells: Iterable[int], abandoned: bool = False) -> None:
@@ -121,7 +121,7 @@ class Space:
     def is_lost(self, cell: int) -> bool:
         return not self.block_of(cell).unit
 
-    def _stretches(self, cells: Iterable[int]) -> Iterator[tuple[int, Block, int, int]]:
+    def _stretches(self, cells: Iterable[int]) -> Iterator[tuple[int, CellBlock, int, int]]:
         """(block number, block, first index, end index) of each stretch of neighbouring cells."""
         for start, stop in stretches(cells):
             number, first = divmod(start, 1 << _INDEX_BITS)

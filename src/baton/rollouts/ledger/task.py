@@ -7,7 +7,7 @@ from baton.rollouts.ledger.rowset import RowSet
 from baton.rollouts.messages import Take, TaskStatus
 
 
-class Task:
+class TaskProgress:
     """A row is open, dealt to a rank that has not yet asked for it, leased, or (in none of these sets) consumed."""
 
     def __init__(self, rows: RowSet) -> None:
