@@ -1,6 +1,7 @@
 """The rollout queue's speed.
 
     python benchmarks/rollouts.py versus     # put + take + clear, in turns with TransferQueue 0.1.11
+    python benchmarks/rollouts.py durable    # the same in memory and with --data, which goes under TMPDIR
     python benchmarks/rollouts.py scale      # take, from partitions of 10,000 to 1,000,000 rows
 
 `versus` needs `pip install TransferQueue==0.1.11` and starts a local Ray for it. Ray looks up cloud metadata addresses
@@ -13,6 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -21,8 +23,8 @@ from baton.rollouts import connect
 
 
 @contextlib.contextmanager
-def baton_queue():
-    command = [sys.executable, "-m", "baton", "rollouts", "serve", "--port", "0", "--units", "1"]
+def baton_queue(*flags):
+    command = [sys.executable, "-m", "baton", "rollouts", "serve", "--port", "0", "--units", "1", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = next(word for word in server.stdout.readline().split() if "://" in word).rstrip(",")
@@ -90,6 +92,36 @@ def versus(rounds):
             print(f"{name:<24}{a:>12.2f}{b:>15.2f}{b / a:>7.1f}x", flush=True)
 
 
+def durable(rounds):
+    """Medians of the put alone, and of the whole cycle."""
+    rng = np.random.default_rng(0)
+    group = {"ids": [rng.integers(50_000, size=200) for _ in range(8)], "text": ["word " * 100] * 8}
+    cases = {
+        "8 ragged rows, 2 fields": (group, 100),
+        "64 x 512 int64": ({"x": rng.integers(2**62, size=(64, 512))}, 100),
+        "256 MiB in 64 rows": ({"x": rng.integers(2**62, size=(64, 512 * 1024))}, 1),
+    }
+    with tempfile.TemporaryDirectory() as folder, baton_queue() as memory, baton_queue("--data", folder) as disk:
+
+        def cycle(queue, data):
+            milliseconds, rows = timed(queue.put, "bench", data)
+            queue.take("bench", "train", list(data), len(rows)).ack()
+            queue.clear("bench")
+            return milliseconds
+
+        print(f"{'ms':<26}{'put: memory':>12}{'--data':>9}{'rate':>6}{'cycle: memory':>16}{'--data':>9}{'rate':>6}")
+        for name, (data, repeats) in cases.items():
+            times = {memory: [], disk: []}
+            for turn in range(rounds + 1):
+                for queue, own in times.items():
+                    measured = [timed(cycle, queue, data) for _ in range(repeats)]
+                    own += measured if turn else []
+                    queue.status()  # waits for the drops
+            (cycle_a, put_a), (cycle_b, put_b) = (np.median(own, axis=0) for own in times.values())
+            puts = f"{put_a:>12.2f}{put_b:>9.2f}{put_a / put_b:>6.2f}"
+            print(f"{name:<26}{puts}{cycle_a:>16.2f}{cycle_b:>9.2f}{cycle_a / cycle_b:>6.2f}", flush=True)
+
+
 def scale(rounds):
     """Takes of 64 rows, in turns. The first nine tenths of each partition have no reward, or were consumed."""
     cases = {"all ready": ("a", ["x"]), "few ready": ("b", ["x", "reward"]), "most consumed": ("c", ["x"])}
@@ -118,7 +150,7 @@ def scale(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("which", choices=["versus", "scale"])
+    parser.add_argument("which", choices=["versus", "durable", "scale"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    {"versus": versus, "scale": scale}[arguments.which](arguments.rounds)
+    {"versus": versus, "durable": durable, "scale": scale}[arguments.which](arguments.rounds)

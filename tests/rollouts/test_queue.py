@@ -272,7 +272,7 @@ def test_a_blocking_call_on_the_clients_own_thread_fails_instead_of_hanging(queu
     ("flags", "message"),
     [
         (["--capacity", "lots"], "--capacity takes a positive number of bytes"),
-        (["--sampler", "absent.py:x"], "cannot load the sampler absent.py:x"),
+        (["--sampler", "absent.py:x"], "absent.py does not exist"),
         (["--host", "0.0.0.0"], "needs a cluster key"),
         ([], "Address already in use"),
     ],

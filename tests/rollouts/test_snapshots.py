@@ -9,6 +9,7 @@ import pytest
 from baton.request.errors import Conflict, InvalidRequest
 from baton.rollouts import connect
 from tests.rollouts.support import address, queue_server
+from tests.support.servers import running
 
 VERSION_1 = Path(__file__).with_name("snapshot-v1.zip")  # `populate`, saved by the first release
 
@@ -49,6 +50,12 @@ def test_the_first_format_still_loads_but_not_over_a_partition(queue):
     with pytest.raises(Conflict, match="has a partition 'saved' already"):
         queue.load(VERSION_1)
     check(queue)
+
+
+def test_a_snapshot_loads_before_any_unit_is_up():
+    with running("rollouts", "serve", ready=None) as server, connect(address(server), timeout=120) as queue:
+        queue.load(VERSION_1)
+        check(queue)
 
 
 def test_a_snapshot_is_one_moment_of_a_changing_queue(queue, tmp_path):

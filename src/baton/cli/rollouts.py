@@ -3,6 +3,7 @@
 import logging
 import socket
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,6 +30,9 @@ def serve(
     host: Annotated[str, flag("Queue", "Where to listen. Beyond loopback it needs BATON_CLUSTER_KEY.")] = "127.0.0.1",
     port: Annotated[int, flag("Queue", "0 takes a free one.", min=0, max=65535)] = 7000,
     units: Annotated[int, flag("Queue", "Storage processes.", min=1)] = 1,
+    data: Annotated[
+        Path | None, flag("Queue", "Keep the queue in this folder, so that it outlives its processes.", metavar="DIR")
+    ] = None,
     capacity: Annotated[str | None, flag("Queue", "Most bytes over all units, such as 8GiB.", metavar="BYTES")] = None,
     headroom: Annotated[
         float, flag("Queue", "The share of the capacity that new rows leave for later fields.", min=0, max=0.99)
@@ -37,11 +41,12 @@ def serve(
     ray: Annotated[str | None, flag("Queue", "Run the units on the Ray cluster at this address.")] = None,
     trusted_network: TrustedNetwork = False,
 ) -> None:
-    """Run the queue: a ledger, and storage units that hold the data in memory.
+    """Run the queue: a ledger, and storage units that hold the data in memory or under --data.
 
     \b
     Examples:
       baton rollouts serve --units 2 --capacity 8GiB
+      baton rollouts serve --data runs/queue
       BATON_CLUSTER_KEY=SECRET baton rollouts serve --host 0.0.0.0 --units 8 --ray auto
     """
     from baton.rollouts.heap import UNIT_ENV
@@ -50,27 +55,35 @@ def serve(
     from baton.rollouts.unit_server import UnitConfig
 
     def on_exit(name: str, reason: str) -> None:
-        if name == "ledger":
+        if name == "ledger" and not data:
             raise Unavailable(f"{reason}, and every row is lost with it")
 
     host = f"[{host}]" if ":" in host and "[" not in host else host
     key, encrypt = cluster_key(), not trusted_network
     limit = None if capacity is None else Capacity(_bytes(capacity), headroom)
-    ledger = LedgerConfig(f"tcp://{host}:{port}", limit, sampler or [], key, encrypt)
+    data = data and data.expanduser().absolute()
+    port = port or (_free_port() if data else 0)  # a restarted ledger must listen where its clients look
+    ledger = LedgerConfig(f"tcp://{host}:{port}", limit, sampler or [], key, encrypt, data)
     with Supervisor(ray, on_exit) as supervisor:
         supervisor.catch_signals()
-        supervisor.start([Worker("ledger", "baton.rollouts.ledger_server:run_ledger", ledger, restart=False)])
-        address = supervisor.wait_ready()["ledger"]
+        supervisor.start([Worker("ledger", "baton.rollouts.ledger_server:run_ledger", ledger, restart=bool(data))])
+        address, filled = supervisor.wait_ready()["ledger"]
         if host in ("0.0.0.0", "[::]"):
             address = f"tcp://{socket.gethostname() if ray else 'localhost'}:{address.rpartition(':')[2]}"
         beside_ledger = not ray or address.startswith(("tcp://127.", "tcp://[::1]"))
-        unit = UnitConfig(address, host if beside_ledger else None, key, encrypt)
+        unit = UnitConfig(address, host if beside_ledger else None, key, encrypt, data)
         target = "baton.rollouts.unit_server:run_unit"
         names = [f"unit-{index}" for index in range(units)]
+        if data:
+            _make_folders(data / name for name in names if name not in filled)
+            if more := sorted(set(filled) - set(names)):
+                log.info("also starting %s, for the rows that %s has there", ", ".join(more), data)
+                names, units = names + more, units + len(more)
         supervisor.start([Worker(name, target, unit, on_ray=True, env=UNIT_ENV) for name in names])
         supervisor.wait_ready()
         room = f"a capacity of {limit.size:,} bytes" if limit else "no capacity limit"
-        print(f"The queue is ready at {address}, with {units} storage unit{'s' * (units > 1)} and {room}", flush=True)
+        stores = f"{units} storage unit{'s' * (units > 1)}{f' in {data}' if data else ''}"
+        print(f"The queue is ready at {address}, with {stores} and {room}", flush=True)
         supervisor.run()
         supervisor.stop(names)
         supervisor.stop()
@@ -142,6 +155,20 @@ def fill(
     print(
         f"Put {filled.added * n} rows of {filled.added} prompts in {partition!r}; {filled.skipped} were there already"
     )
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _make_folders(folders: Iterable[Path]) -> None:
+    """Units do not make their own, so that one on a machine that lacks the queue's folder says so."""
+    for folder in folders:
+        try:
+            folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"cannot make {folder}: {error.strerror}") from None
 
 
 def _bytes(text: str) -> int:

@@ -69,6 +69,7 @@ def _end_thread() -> None:
     if thread := _threads.get(pid := os.getpid()):
         _loops[pid].call_soon_threadsafe(_loops[pid].stop)
         thread.join(_EXIT_SECONDS)
+        _loops[pid].set_exception_handler(lambda *_: None)  # unfinished tasks, such as a reconnection, are no news
     else:
         _loops[pid] = uvloop.new_event_loop()
     _after_exit[pid] = threading.Lock()

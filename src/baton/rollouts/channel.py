@@ -1,91 +1,58 @@
 """Numbered calls over one connection to the ledger or a unit."""
 
-import asyncio
+from collections.abc import Callable
 from itertools import count
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import Self, TypeVar
 
+from baton.rollouts import messages as m
 from baton.rollouts.errors import RowsError
-from baton.rollouts.messages import (
-    Declined,
-    Grant,
-    QueueMessage,
-    QueueReply,
-    ReleaseHold,
-    Reserve,
-    RowsStored,
-    StopWaiting,
-    Take,
-)
-from baton.wire import AsyncConnection, PeerLost, Transport
+from baton.wire import PeerLost, Transport
+from baton.wire.calls import Caller
 
-R = TypeVar("R", bound=QueueMessage)
+R = TypeVar("R", bound=m.QueueMessage)
 
 
 class QueueChannel:
-    _connection: AsyncConnection[Any]
-
-    def __init__(self) -> None:
-        self.lost: PeerLost | None = None
-        self.grant: Grant | None = None
+    def __init__(self, on_lost: Callable[[PeerLost], object] = lambda error: None) -> None:
+        self.grant: m.Grant | None = None
         self._numbers = count(1)
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._caller = Caller[tuple[int, m.QueueReply]](itemgetter(0), self._give_back, on_lost)
 
-    @classmethod
-    async def open(cls, transport: Transport, address: str, timeout: float) -> "QueueChannel":
-        self = cls()
-        self._connection = await transport.open(address, tuple[int, QueueReply], self._on_items, self._on_lost, timeout)
+    @property
+    def lost(self) -> PeerLost | None:
+        return self._caller.lost
+
+    async def open(self, transport: Transport, address: str, timeout: float) -> Self:
+        await self._caller.open(transport, address, tuple[int, m.QueueReply], timeout)
         return self
 
-    async def call(self, request: QueueMessage, expected: type[R]) -> R:
-        if self.lost:
-            raise PeerLost(self.lost.message)
-        number, future = next(self._numbers), asyncio.get_running_loop().create_future()
-        self._connection.post([(number, request)])
-        self._calls[number] = future
-        try:
-            reply = await future
-        except asyncio.CancelledError:
-            if not future.cancelled():
-                self._give_back(future.result())
-            elif isinstance(request, Reserve | Take):
-                self._connection.post([(number, StopWaiting())])
-            raise
-        if isinstance(reply, PeerLost):
-            raise PeerLost(reply.message)
-        if isinstance(reply, Declined):
+    async def call(self, request: m.QueueMessage, expected: type[R]) -> R:
+        number = next(self._numbers)
+        cancel = (number, m.StopWaiting()) if isinstance(request, m.Reserve | m.Restore | m.Take) else None
+        _, reply = await self._caller.call(number, (number, request), cancel)
+        if isinstance(reply, m.Declined):
             error = reply.problem.to_error()
             if isinstance(error, RowsError):
                 error.rows = reply.rows
             raise error
+        self._keep_grant(reply)
         assert isinstance(reply, expected)
         return reply
 
     def release(self, hold: int) -> None:
         """Without waiting for the answer, so that it also works while a call is being cancelled."""
-        self._connection.post([(0, ReleaseHold(hold))])
+        self._caller.connection.post([(0, m.ReleaseHold(hold))])
 
     def close(self) -> None:
-        self._connection.close()
-        self._on_lost(PeerLost("the queue was closed"))
+        self._caller.close()
 
-    def _give_back(self, reply: object) -> None:
+    def _keep_grant(self, reply: m.QueueReply) -> None:
+        if isinstance(reply, m.RowsStored) and reply.grant:
+            self.grant = reply.grant
+
+    def _give_back(self, item: tuple[int, m.QueueReply]) -> None:
         """A lease or reservation that was granted to a cancelled call goes straight back."""
-        if (hold := getattr(reply, "hold", None)) is not None:
+        self._keep_grant(item[1])
+        if (hold := getattr(item[1], "hold", None)) is not None:
             self.release(hold)
-
-    def _on_items(self, items: list[tuple[int, QueueReply]]) -> None:
-        for number, reply in items:
-            if isinstance(reply, RowsStored) and reply.grant:
-                self.grant = reply.grant
-            future = self._calls.pop(number, None)
-            if future is None or future.cancelled():
-                self._give_back(reply)
-            else:
-                future.set_result(reply)
-
-    def _on_lost(self, error: PeerLost) -> None:
-        self.lost, self.grant = self.lost or error, None
-        calls, self._calls = self._calls, {}
-        for future in calls.values():
-            if not future.done():
-                future.set_result(error)

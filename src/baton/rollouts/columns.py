@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from baton.request.errors import InvalidRequest
-from baton.rollouts.messages import CellLayout, Column, Label
-from baton.rollouts.store import Bytes
+from baton.rollouts.messages import Bytes, CellLayout, Column, Label
 from baton.wire import WireError, decode, encode
 
 # Making and reading templates took a tenth of a small put and take, so they are kept.

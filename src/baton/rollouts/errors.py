@@ -45,6 +45,10 @@ class NotStored(Unavailable):
     code = "not_stored"
 
 
+class DiskFull(NotStored):
+    code = "disk_full"
+
+
 class TimedOut(BatonError, TimeoutError):
     code, status = "timed_out", 408
 

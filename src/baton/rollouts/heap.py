@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-from baton.rollouts.store import Bytes
+from baton.rollouts.messages import Bytes
 
 KEEP_SECONDS = 5
 _LARGE_BYTES = 32 << 20  # glibc can be made to reuse anything smaller

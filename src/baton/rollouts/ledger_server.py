@@ -3,16 +3,21 @@
 A lease lasts as long as its holder's connection. ZeroMQ's own threads keep that alive, whatever Python is busy with.
 """
 
+import contextlib
 import math
 import secrets
 import time
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any
 
-from baton.request.errors import BatonError, Conflict
+from msgspec.structs import replace
+
+from baton.request.errors import BatonError, Conflict, SetupError, Unavailable
 from baton.rollouts import messages as m
-from baton.rollouts.errors import RowsError, TimedOut
+from baton.rollouts.errors import DiskFull, RowsError, TimedOut
+from baton.rollouts.journal import Journal
 from baton.rollouts.ledger import Capacity, Ledger
 from baton.rollouts.samplers import load_samplers
 from baton.wire import Listener, Lost, Peer, create_transport
@@ -20,7 +25,9 @@ from baton.workers import Context
 
 _UNITLESS_SECONDS = 30  # for so long puts wait for a unit to come up, and then they fail
 _DROP_SECONDS = 0.05  # unless a put may be waiting for the room, drops in quick succession travel together
+_RETURN_SECONDS = 5  # for so long after a restart, leases wait for their holders
 
+Waiter = m.Reserve | m.Restore | m.Take
 Ticket = tuple[Peer, int]  # whom to answer, and under which number
 
 
@@ -31,26 +38,36 @@ class LedgerConfig:
     samplers: list[str]  # FILE.py:NAME
     key: str | None
     encrypt: bool
+    data: Path | None = None
 
 
 def run_ledger(config: LedgerConfig, context: Context) -> None:
-    epoch = secrets.randbits(30)
-    # Block numbers differ from run to run, so that a stale location can never match another run's bytes.
-    ledger = Ledger(config.capacity, load_samplers(config.samplers), first_block=epoch << 32)
+    """Reports its address, and the units that it has known."""
+    samplers = load_samplers(config.samplers)
     transport = create_transport(key=config.key, encrypt=config.encrypt, max_backlog=4 << 30)
-    with transport.listen(config.address, tuple[int, m.LedgerRequest]) as listener:
+    with contextlib.ExitStack() as stack:
+        journal, epoch = None, 1 + secrets.randbits(30)
+        if config.data:
+            journal = stack.enter_context(contextlib.closing(Journal(config.data, config.capacity, samplers)))
+        # Block numbers differ from run to run, so that a stale location can never match another run's bytes.
+        ledger = journal.ledger if journal else Ledger(config.capacity, samplers, first_block=epoch << 32)
+        listener = stack.enter_context(transport.listen(config.address, tuple[int, m.LedgerRequest]))
         context.on_stop(listener.wake)
-        context.ready(listener.address)
-        server = LedgerServer(ledger, listener, epoch)
+        context.ready([listener.address, [unit for unit, size in ledger.space.units.items() if size]])
+        server = LedgerServer(ledger, listener, journal.epoch if journal else epoch, journal)
         while not context.stopping:
             context.beat()
             server.turn()
 
 
 class LedgerServer:
-    def __init__(self, ledger: Ledger, listener: Listener[Any], epoch: int) -> None:
-        self._ledger, self._listener, self._epoch = ledger, listener, epoch
-        self._waiting: dict[Ticket, tuple[m.Reserve | m.Take, float]] = {}  # with deadlines, oldest first
+    """Replies and drops leave at the end of a turn, once the journal has the changes that they tell of."""
+
+    def __init__(self, ledger: Ledger, listener: Listener[Any], epoch: int, journal: Journal | None) -> None:
+        self._ledger, self._listener, self._epoch, self._journal = ledger, listener, epoch, journal
+        self._outbox: list[tuple[Ticket, m.QueueReply | m.Drop]] = []
+        self._return_by = time.monotonic() + _RETURN_SECONDS
+        self._waiting: dict[Ticket, tuple[Waiter, float]] = {}  # with deadlines, oldest first
         self._units: dict[Peer, str] = {}
         self._had_unit_at = time.monotonic()
         self._dropped_at = 0.0
@@ -66,17 +83,36 @@ class LedgerServer:
                 self._lose(peer)
             else:
                 self._answer((peer, item[0]), item[1])
+        if late := self._journal is not None and time.monotonic() > self._return_by:
+            self._return_by = math.inf
+            self._journal.ledger.release_absent()
         if self._ledger.capacity or time.monotonic() >= self._dropped_at + _DROP_SECONDS:
             self._send_drops()
-        self._retry(changed=bool(items))
+        self._retry(changed=bool(items) or late)
         for ticket, drops in list(self._statuses.items()):
             if drops.isdisjoint(self._drops):
                 del self._statuses[ticket]
                 self._reply(ticket, self._ledger.status())
+        self._send_outbox()
+
+    def _send_outbox(self) -> None:
+        journal = self._journal
+        if journal and not journal.flush():
+            return
+        outbox, self._outbox = self._outbox, []
+        for ticket, message in outbox:
+            if journal and isinstance(message, m.RowsStored | m.Located):
+                message = replace(message, mark=journal.mark)
+            self._send(ticket, message)
+        if journal:
+            journal.tidy()
 
     def _answer(self, ticket: Ticket, request: m.LedgerRequest) -> bool:
         try:
             reply = self._handle(ticket, request)
+        except DiskFull as error:
+            self._send(ticket, m.Declined(error.to_problem()))
+            return True
         except BatonError as error:
             reply = m.Declined(error.to_problem(), error.rows if isinstance(error, RowsError) else [])
         if reply is not None:
@@ -86,14 +122,17 @@ class LedgerServer:
     def _handle(self, ticket: Ticket, request: m.LedgerRequest) -> m.QueueReply | None:
         ledger, (peer, number) = self._ledger, ticket
         match request:
-            case m.Reserve() | m.Take():
+            case m.Reserve() | m.Restore() | m.Take():
                 reply = self._attempt(peer, request)
                 if reply is None and ticket not in self._waiting:
-                    patience = math.inf if request.timeout is None else request.timeout
+                    patience = (
+                        math.inf if isinstance(request, m.Restore) or request.timeout is None else request.timeout
+                    )
                     self._waiting[ticket] = request, time.monotonic() + patience
                 return reply
             case m.Commit():
-                return m.RowsStored(ledger.commit(request.hold, request.put).rows, ledger.grant(peer))
+                rows = ledger.commit(request.hold, request.put).rows
+                return m.RowsStored(rows, None if self._journal and self._journal.trouble else ledger.grant(peer))
             case m.Acknowledge():
                 ledger.acknowledge(request.hold)
                 return m.Confirmed()
@@ -107,8 +146,6 @@ class LedgerServer:
                 return m.Confirmed()
             case m.Dropped() if number in self._drops:
                 ledger.space.dropped(*self._drops.pop(number))
-            case m.Restore():
-                return ledger.restore(peer, request)
             case m.Pin():
                 return ledger.pin(peer)
             case m.ListTokens():
@@ -120,20 +157,38 @@ class LedgerServer:
                 del self._waiting[ticket]
                 raise Conflict("the request was cancelled")
             case m.Greet():
-                return m.Greeted(self._epoch)
+                return self._greet(peer, request)
             case m.Join():
-                for former in [other for other, unit in self._units.items() if unit == request.unit]:
-                    self._lose(former)
-                self._units[peer] = request.unit
-                ledger.add_unit(request.unit)
-                return m.Greeted(self._epoch)
+                return self._join(peer, request)
         return None
 
-    def _attempt(self, peer: Peer, request: m.Reserve | m.Take) -> m.QueueReply | None:
+    def _greet(self, peer: Peer, greet: m.Greet) -> m.Greeted:
+        """A client's row numbers must still mean the same rows."""
+        if greet.epoch not in (None, self._epoch):
+            raise Unavailable("was restarted, without its rows")
+        if self._journal and not self._journal.reaches(greet.mark):
+            raise Unavailable("has lost its latest changes, as a power cut can make it")
+        self._ledger.greet(peer, greet.client, greet.leases)
+        return m.Greeted(self._epoch, self._journal is not None, self._ledger.space.new_blocks(0))
+
+    def _join(self, peer: Peer, join: m.Join) -> m.Greeted:
+        if join.epoch not in (0, self._epoch):
+            raise SetupError(f"the folder {join.unit} belongs to another queue than the ledger.sqlite beside it")
+        for former in [other for other, unit in self._units.items() if unit == join.unit]:
+            self._lose(former)
+        self._units[peer] = join.unit
+        self._ledger.add_unit(join.unit, join.address, join.held)
+        return m.Greeted(self._epoch, self._journal is not None, self._ledger.space.new_blocks(0))
+
+    def _attempt(self, peer: Peer, request: Waiter) -> m.QueueReply | None:
         if isinstance(request, m.Take):
             return self._ledger.take(peer, request)
+        if self._journal and self._journal.trouble:
+            raise DiskFull(self._journal.trouble.message)
         if not self._units and time.monotonic() < self._had_unit_at + _UNITLESS_SECONDS:
             return None
+        if isinstance(request, m.Restore):
+            return self._ledger.restore(peer, request)
         return self._ledger.reserve(peer, request)
 
     def _retry(self, changed: bool) -> None:
@@ -143,15 +198,17 @@ class LedgerServer:
             for ticket, (request, deadline) in list(self._waiting.items()):
                 if (changed or not self._units) and self._answer(ticket, request):
                     answered = True
-                elif last and time.monotonic() >= deadline + self._grace(request):
+                elif (
+                    last and not isinstance(request, m.Restore) and time.monotonic() >= deadline + self._grace(request)
+                ):
                     error = TimedOut(f"after {request.timeout:g} s: {self._ledger.explain_wait(request)}")
-                    self._reply(ticket, m.Declined(error.to_problem()))
+                    self._send(ticket, m.Declined(error.to_problem()))
                 else:
                     continue
                 del self._waiting[ticket]
             changed = answered
 
-    def _grace(self, request: m.Reserve | m.Take) -> float:
+    def _grace(self, request: Waiter) -> float:
         """A put right after a clear must not time out while the units are still freeing its room."""
         return 1.0 if self._drops and isinstance(request, m.Reserve) else 0.0
 
@@ -162,7 +219,9 @@ class LedgerServer:
             if unit in drops:
                 number = next(self._drop_numbers)
                 self._drops[number] = unit, drops[unit]
-                self._listener.send(peer, [(number, drops[unit])])
+                self._outbox.append(((peer, number), drops.pop(unit)))
+        for unit, drop in drops.items():  # a durable unit that is down hears of them when it joins
+            self._ledger.space.dropped(unit, drop)
 
     def _lose(self, peer: Peer) -> None:
         self._waiting = {ticket: waiter for ticket, waiter in self._waiting.items() if ticket[0] != peer}
@@ -173,4 +232,7 @@ class LedgerServer:
             self._ledger.lose_unit(unit)
 
     def _reply(self, ticket: Ticket, reply: m.QueueReply) -> None:
-        self._listener.send(ticket[0], [(ticket[1], reply)])
+        self._outbox.append((ticket, reply))
+
+    def _send(self, ticket: Ticket, message: m.QueueReply | m.Drop) -> None:
+        self._listener.send(ticket[0], [(ticket[1], message)])

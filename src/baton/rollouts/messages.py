@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from baton.request.errors import Problem
 
@@ -17,13 +18,17 @@ Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Seconds = Annotated[float, Meta(ge=0)]
 Label = int | str
 ByteSpan = tuple[Count, Count, Count]  # block, first byte, end byte
+Bytes = NDArray[np.uint8]
+Piece = tuple[int, int, Bytes]  # block, first byte, contents
+
+AWAY = "away"  # in place of the address of a durable unit that is down
 
 
 class CellLayout(Struct, frozen=True, array_like=True):
     """How to turn cells back into what was put. Cells of "dense" are raw elements; the others are `wire` values."""
 
     kind: Literal["dense", "objects", "jagged", "nested", "tensordict", "list"]
-    template: bytes = b""  # for arrays, the `wire` form of the same array with no rows
+    template: bytes = b""  # for arrays, the `wire` form of the same array with no rows; for "jagged", a row's form
     in_tensordict: bool = False
 
 
@@ -195,11 +200,19 @@ class StopWaiting(QueueMessage, frozen=True):
 class Greet(QueueMessage, frozen=True):
     """`Greeted`."""
 
+    client: bytes  # its name, the same on each of its connections
+    leases: list[int]  # that it holds
+    epoch: int | None  # of the queue that it met first
+    mark: int  # the latest that it was told
+
 
 class Join(QueueMessage, frozen=True):
-    """From a new, empty unit: `Greeted`. The ledger then sends `Drop` on this connection."""
+    """From a unit: `Greeted`. The ledger then sends `Drop` on this connection."""
 
-    unit: str  # where clients reach it
+    unit: str
+    address: str  # where clients reach it
+    epoch: int  # of the queue that its bytes belong to, or 0
+    held: list[ByteSpan]
 
 
 class Dropped(QueueMessage, frozen=True):
@@ -241,7 +254,9 @@ class Declined(QueueMessage, frozen=True):
 
 
 class Greeted(QueueMessage, frozen=True):
-    epoch: int  # differs after a restart, when row numbers mean other rows
+    epoch: int  # names the queue. One in memory has a new one after a restart, when row numbers mean other rows
+    durable: bool
+    first_block: int  # the next to be reserved
 
 
 class SpanData(QueueMessage, frozen=True):
@@ -256,6 +271,7 @@ class RoomReserved(QueueMessage, frozen=True):
 class RowsStored(QueueMessage, frozen=True):
     rows: list[int]
     grant: Grant | None = None  # for this connection's next put
+    mark: int = 0  # how far the journal must reach for these row numbers to hold
 
 
 class Located(QueueMessage, frozen=True):
@@ -263,6 +279,7 @@ class Located(QueueMessage, frozen=True):
     keys: list[str | None]
     runs: dict[str, list[CellRun]]  # by field, in the order of `rows`
     hold: int | None = None
+    mark: int = 0  # as in `RowsStored`
 
 
 class Pinned(QueueMessage, frozen=True):
@@ -278,7 +295,7 @@ class PutTokens(QueueMessage, frozen=True):
 class QueueStatus(QueueMessage, frozen=True):
     bytes: int  # stored or reserved
     capacity: int | None
-    units: dict[str, int]  # bytes, by address
+    units: dict[str, int]  # bytes, by address, or with `--data` by name
     partitions: dict[str, PartitionStatus]
 
 

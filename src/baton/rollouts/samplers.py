@@ -1,11 +1,11 @@
 """Samplers choose among a task's ready rows, and deal them to data-parallel ranks."""
 
-import runpy
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from baton.request.errors import SetupError
+from baton.user_code import load_named
 
 
 class Group(NamedTuple):
@@ -50,13 +50,7 @@ BUILT_IN: dict[str, Sampler] = {"sequential": sequential, "balanced": balanced}
 
 def load_samplers(specs: list[str]) -> dict[str, Sampler]:
     """Each spec is FILE.py:NAME. They come from the command line, and never from a client."""
-    samplers = {}
-    for spec in specs:
-        file, _, name = spec.rpartition(":")
-        if not file.endswith(".py"):
-            raise SetupError(f"--sampler takes FILE.py:NAME, not {spec!r}")
-        try:
-            samplers[name] = runpy.run_path(file)[name]
-        except Exception as error:
-            raise SetupError(f"cannot load the sampler {spec}: {type(error).__name__}: {error}") from error
+    samplers: dict[str, Any] = {spec.rpartition(":")[2]: load_named(spec, "sampler") for spec in specs}
+    if useless := [name for name, sampler in samplers.items() if not callable(sampler)]:
+        raise SetupError(f"the sampler {useless[0]!r} is not a function", "sampler")
     return samplers

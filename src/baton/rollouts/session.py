@@ -9,63 +9,33 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from baton.request.errors import InvalidRequest, NotFound, Unavailable
+from baton.request.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from baton.rollouts import columns, snapshot
 from baton.rollouts import messages as m
 from baton.rollouts.batch import Batch
-from baton.rollouts.channel import QueueChannel
 from baton.rollouts.errors import LeaseLost, NotStored, RowsLost
+from baton.rollouts.link import LedgerLink
+from baton.rollouts.retries import Retries
 from baton.rollouts.units import UnitLost, Units
-from baton.wire import PeerLost, create_transport
+from baton.wire import create_transport
 
 R = TypeVar("R", bound=m.QueueMessage)
 
-_ATTEMPTS = 3
 _SMALL_BYTES = 1 << 20  # a larger put is spread over the units
-_RECONNECT_SECONDS = 3
 
 
 class QueueSession:
-    """Reconnects by itself, but only to the ledger that it first met: to any other, its row numbers mean nothing."""
-
     def __init__(self, address: str, key: str | None, encrypt: bool) -> None:
-        self.address = address
-        self._transport = create_transport(key=key, encrypt=encrypt)
-        self._units = Units(self._transport, address)
-        self._ledger: QueueChannel | None = None
-        self._connecting: asyncio.Task[QueueChannel] | None = None
-        self._epoch: int | None = None
-        self._closed = False
+        transport = create_transport(key=key, encrypt=encrypt)
+        self._ledger, self._units = LedgerLink(transport, address), Units(transport, address)
 
-    async def connect(self, timeout: float = _RECONNECT_SECONDS) -> QueueChannel:
-        if self._closed:
-            raise InvalidRequest("the queue is closed")
-        if self._ledger and not self._ledger.lost:
-            return self._ledger
-        if self._connecting is None or self._connecting.done():  # concurrent calls share one attempt
-            self._connecting = asyncio.create_task(self._open(timeout))
-        return await asyncio.shield(self._connecting)
-
-    async def _open(self, timeout: float) -> QueueChannel:
-        try:
-            ledger = await QueueChannel.open(self._transport, self.address, timeout)
-            epoch = (await ledger.call(m.Greet(), m.Greeted)).epoch
-        except PeerLost as error:
-            raise PeerLost(f"the queue's ledger is out of reach: {error.message}") from error
-        if self._epoch not in (None, epoch):
-            ledger.close()
-            raise Unavailable(f"the queue at {self.address} was restarted, without its rows; connect again")
-        if self._closed:
-            ledger.close()
-        self._ledger, self._epoch = ledger, epoch
-        return ledger
+    async def connect(self, timeout: float) -> None:
+        await self._ledger.connect(timeout)
 
     async def close(self) -> None:
         """Leases that are still held go back to their tasks."""
-        self._closed = True
         self._units.close()
-        if self._ledger:
-            self._ledger.close()
+        self._ledger.close()
 
     async def put(
         self,
@@ -87,45 +57,55 @@ class QueueSession:
         labelled = rows is None and any(column.field == "group" for column in described)
         groups = columns.labels(data["group"]) if labelled else None
         request = _checked(m.Reserve(partition, described, _numbers(rows), _names(keys), groups, token, timeout))
-        attempts = _ATTEMPTS
+        retries = Retries(timeout)
         while True:
-            granted = self._use_grant(request)
-            reserved = granted or await self._call(request, m.QueueMessage)
-            if isinstance(reserved, m.RowsStored):
-                return reserved.rows
-            assert isinstance(reserved, m.RoomReserved)
             try:
-                await self._units.write((at, packed[at.column][1][at.begin : at.end]) for at in reserved.placements)
-                return (await self._call(m.Commit(reserved.hold, request if granted else None), m.RowsStored)).rows
-            except BaseException as error:
-                self.abandon(reserved.hold)
-                if not isinstance(error, NotStored | UnitLost) or not (attempts := attempts - 1):
+                return await self._try_put(request, [data for _, data in packed])
+            except (NotStored, UnitLost, Conflict) as error:
+                if isinstance(error, Conflict) and token is None:  # only a token tells whether it was stored
                     raise
+                await retries.after(error, self._ledger.durable)
+
+    async def _try_put(self, request: m.Reserve, data: list[m.Bytes]) -> list[int]:
+        granted = self._use_grant(request)
+        reserved = granted or await self._ledger.call(request, m.QueueMessage)
+        if isinstance(reserved, m.RowsStored):
+            return reserved.rows
+        assert isinstance(reserved, m.RoomReserved)
+        try:
+            await self._units.write((at, data[at.column][at.begin : at.end]) for at in reserved.placements)
+            return (await self._ledger.call(m.Commit(reserved.hold, request if granted else None), m.RowsStored)).rows
+        except BaseException:
+            self.abandon(reserved.hold)
+            raise
 
     async def take(self, request: m.Take, fetch: bool, holds: list[int]) -> Batch:
         """The lease's number goes into `holds` at once, so that a caller that is interrupted can give it back."""
-        located = await self._call(_checked(request), m.Located)
+        located = await self._ledger.call(_checked(request), m.Located)
         assert located.hold is not None
         holds.append(located.hold)
+        self._ledger.leases.add(located.hold)
         if fetch:
             return await self._fetch(request.partition, located)
         return Batch(request.partition, located.rows, located.keys, list(located.runs), {})
 
     async def settle(self, hold: int, partition: str, rows: list[int], consumed: bool) -> None:
         if not consumed:
-            if self._ledger and not self._ledger.lost:  # otherwise the lease has ended already
-                await asyncio.gather(self._ledger.call(m.ReleaseHold(hold), m.Confirmed), return_exceptions=True)
+            self._ledger.leases.discard(hold)
+            if channel := self._ledger.channel:  # otherwise the lease ends by itself
+                await asyncio.gather(channel.call(m.ReleaseHold(hold), m.Confirmed), return_exceptions=True)
             return
         try:
-            await self._call(m.Acknowledge(hold), m.Confirmed)
+            await self._ledger.call(m.Acknowledge(hold), m.Confirmed)
         except LeaseLost as error:
             raise LeaseLost.about(partition, rows, error.message) from None
         except Unavailable as error:
             raise RowsLost.about(partition, rows, f"not acknowledged: {error.message}") from error
+        finally:
+            self._ledger.leases.discard(hold)
 
     def abandon(self, hold: int) -> None:
-        if self._ledger:
-            self._ledger.release(hold)
+        self._ledger.release(hold)
 
     async def get(
         self,
@@ -139,77 +119,82 @@ class QueueSession:
         if rows is not None and keys is not None:
             raise InvalidRequest("name rows by number or by key, not both", "keys")
         request = _checked(m.Locate(partition, _numbers(rows), _names(keys), _names(fields, "fields")))
-        return await self._fetch(partition, await self._call(request, m.Located))
+        return await self._fetch(partition, await self._ledger.call(request, m.Located))
 
     async def clear(
         self, partition: str, rows: Iterable[int] | None = None, *, keys: Iterable[str] | None = None
     ) -> None:
         """Free these rows, or the whole partition with its tasks and tokens. What is not there is ignored."""
-        await self._call(_checked(m.Clear(partition, _numbers(rows), _names(keys))), m.Confirmed)
+        await self._ledger.call(_checked(m.Clear(partition, _numbers(rows), _names(keys))), m.Confirmed)
 
     async def status(self) -> dict[str, Any]:
         """Bytes held, and for each partition its rows, ready cells, lost rows and tasks."""
-        status = await self._call(m.GetQueueStatus(), m.QueueStatus)
+        status = await self._ledger.call(m.GetQueueStatus(), m.QueueStatus)
         return {name: msgspec.to_builtins(value) for name, value in msgspec.structs.asdict(status).items()}
 
     async def tokens(self, partition: str) -> set[str]:
         """The tokens of the partition's puts, also of those whose rows have been cleared."""
-        return set((await self._call(_checked(m.ListTokens(partition)), m.PutTokens)).tokens)
+        return set((await self._ledger.call(_checked(m.ListTokens(partition)), m.PutTokens)).tokens)
 
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole queue, as it is at one moment, to a file on this machine. Others need not stop."""
-        pinned = await self._call(m.Pin(), m.Pinned)
-        try:
-            await snapshot.write(Path(path), pinned, self._units)
-        finally:
-            self.abandon(pinned.hold)
+        retries = Retries()
+        while True:
+            pinned = await self._ledger.call(m.Pin(), m.Pinned)
+            try:
+                return await snapshot.write(Path(path), pinned, self._units)
+            except (RowsLost, NotFound) as error:  # a unit is down, or the pin ended with the ledger
+                if not self._ledger.durable:
+                    raise
+                await retries.after(error, durable=True)
+            finally:
+                self.abandon(pinned.hold)
 
     async def load(self, path: str | os.PathLike[str]) -> None:
         """Add a snapshot's partitions, all or none. The queue must have none of the same name."""
-        with snapshot.SnapshotReader(Path(path)) as reader:
+        retries = Retries(timeout=0)
+        while True:
+            try:
+                return await self._try_load(Path(path))
+            except (NotStored, UnitLost) as error:
+                await retries.after(error, self._ledger.durable)
+
+    async def _try_load(self, path: Path) -> None:
+        with snapshot.SnapshotReader(path) as reader:
             await self.status()  # which waits until the room of earlier clears is free
-            reserved = await self._call(reader.restore, m.RoomReserved)
+            reserved = await self._ledger.call(reader.restore, m.RoomReserved)
             try:
                 await reader.send(reserved.placements, self._units)
-                await self._call(m.Commit(reserved.hold), m.RowsStored)
+                await self._ledger.call(m.Commit(reserved.hold), m.RowsStored)
             finally:
                 self.abandon(reserved.hold)
 
     def _use_grant(self, put: m.Reserve) -> m.RoomReserved | None:
-        if not self._ledger or not (grant := self._ledger.grant) or not 0 < len(put.columns) <= grant.blocks:
+        if (
+            not (channel := self._ledger.channel)
+            or not (grant := channel.grant)
+            or not 0 < len(put.columns) <= grant.blocks
+        ):
             return None
         sizes = [sum(column.sizes) for column in put.columns]
         if not 0 < sum(sizes) <= _SMALL_BYTES:
             return None
-        self._ledger.grant = None
+        channel.grant = None
         places = [m.Placement(at, 0, size, grant.unit, grant.first_block + at) for at, size in enumerate(sizes)]
         return m.RoomReserved(grant.hold, places)
 
-    async def _call(self, request: m.QueueMessage, expected: type[R]) -> R:
-        """Any request can be repeated: holds end with their connection, and the ledger remembers how they ended."""
-        attempts = _ATTEMPTS
-        while True:
-            try:
-                ledger = await self.connect()
-            except Unavailable as error:
-                if isinstance(request, m.Reserve | m.Locate | m.Clear) and request.rows:
-                    raise RowsLost.about(request.partition, request.rows, error.message) from error
-                raise
-            try:
-                return await ledger.call(request, expected)
-            except PeerLost:
-                if not (attempts := attempts - 1):
-                    raise
-
     async def _fetch(self, partition: str, located: m.Located) -> Batch:
+        retries = Retries()
         while True:
             try:
                 buffers = await self._units.read(list(located.runs.values()))
                 break
             except (NotFound, UnitLost) as error:
+                if waits := self._ledger.durable and isinstance(error, UnitLost):
+                    await retries.after(RowsLost.about(partition, _rows_hit(located, error), error.message), True)
                 # Cleared, put again or lost since they were located: the ledger knows which.
-                again = await self._call(m.Locate(partition, located.rows, None, list(located.runs)), m.Located)
-                if again.runs == located.runs:
+                again = await self._ledger.call(m.Locate(partition, located.rows, None, list(located.runs)), m.Located)
+                if again.runs == located.runs and not waits:
                     raise RowsLost.about(partition, _rows_hit(located, error), error.message) from error
                 located = again
         described = {field: [run.column for run in runs] for field, runs in located.runs.items()}

@@ -1,15 +1,15 @@
-"""A storage unit's memory: blocks of bytes, held in the buffers that they arrived in. It does no I/O."""
+"""A storage unit's memory: blocks of bytes, held in the buffers that they arrived in."""
 
+import math
+import time
 from bisect import bisect_right, insort
 from operator import itemgetter
 
-import numpy as np
-from numpy.typing import NDArray
-
 from baton.request.errors import NotFound
 from baton.rollouts.errors import NotStored
+from baton.rollouts.heap import KEEP_SECONDS, return_free_memory
+from baton.rollouts.messages import Bytes, ByteSpan, Drop, Piece
 
-Bytes = NDArray[np.uint8]
 Extent = tuple[int, Bytes]  # first byte, contents
 
 _SHARED_BYTES = 8192  # ZeroMQ packs smaller frames into one buffer, which any of them would keep alive
@@ -17,13 +17,43 @@ _begin = itemgetter(0)
 
 
 class MemoryStore:
+    """It joins a ledger once, empty."""
+
+    epoch, damaged, is_untidy = 0, False, False
+
     def __init__(self) -> None:
         self._blocks: dict[int, list[Extent]] = {}  # in order, and never overlapping
         self._abandoned: set[int] = set()
+        self._return_at = math.inf
 
     @property
     def size(self) -> int:
         return sum(len(data) for extents in self._blocks.values() for _, data in extents)
+
+    def spans(self) -> list[ByteSpan]:
+        return []
+
+    def joined(self, epoch: int, first_block: int) -> None:
+        pass
+
+    def write_all(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self.write(*piece)
+
+    def drop_all(self, drop: Drop) -> None:
+        for block in drop.abandoned:
+            self.abandon(block)
+        for span in drop.spans:
+            self.drop(*span)
+        self._return_at = time.monotonic() + KEEP_SECONDS
+
+    def tidy(self) -> None:
+        if time.monotonic() > self._return_at:
+            return_free_memory()
+            self._return_at = math.inf
+
+    def close(self) -> None:
+        pass
 
     def write(self, block: int, begin: int, data: Bytes) -> None:
         if block in self._abandoned:

@@ -1,27 +1,17 @@
 """A storage unit's process. Clients write and read; the ledger says what to drop."""
 
-import math
-import time
+import contextlib
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from baton.request.errors import BatonError, InvalidRequest, SetupError
-from baton.rollouts.heap import KEEP_SECONDS, return_free_memory
-from baton.rollouts.messages import (
-    Confirmed,
-    Declined,
-    Drop,
-    Dropped,
-    Greeted,
-    Join,
-    QueueReply,
-    ReadSpans,
-    SpanData,
-    WritePieces,
-)
+from baton.rollouts import messages as m
+from baton.rollouts.disk_store import DiskStore
 from baton.rollouts.store import MemoryStore
-from baton.wire import Lost, PeerLost, create_transport, wait
+from baton.wire import Connection, Listener, Lost, PeerLost, create_transport, wait
 from baton.workers import Context
 
 
@@ -31,56 +21,58 @@ class UnitConfig:
     host: str | None  # None: the address at which Ray knows this machine
     key: str | None
     encrypt: bool
+    data: Path | None = None  # the queue's folder, which has one for each unit
 
 
 def run_unit(config: UnitConfig, context: Context) -> None:
-    """Ends if it loses the ledger, which has then written off all that the unit holds."""
-    transport, store = create_transport(key=config.key, encrypt=config.encrypt), MemoryStore()
-    with (
-        transport.listen(f"tcp://{config.host or context.host}:0", tuple[int, WritePieces | ReadSpans]) as clients,
-        transport.connect(config.ledger, tuple[int, Greeted | Drop]) as ledger,
-    ):
+    """A unit in memory ends if it loses the ledger, which has written it off. One on disk joins again."""
+    transport = create_transport(key=config.key, encrypt=config.encrypt)
+    store = DiskStore(config.data / context.name) if config.data else MemoryStore()
+    address = f"tcp://{config.host or context.host}:0"
+    with contextlib.closing(store), transport.listen(address, tuple[int, m.WritePieces | m.ReadSpans]) as clients:
         context.on_stop(clients.wake)
-        ledger.post([(0, Join(clients.address))])
-        return_at = math.inf
         while not context.stopping:
-            context.beat()
-            for peer, item in clients.receive(0):
-                if not isinstance(item, Lost):
-                    clients.send(peer, [(item[0], _answer(store, item[1]))])
-            try:
-                orders = ledger.receive(0)
-            except PeerLost as error:
-                hint = "" if ledger.established else "; its --host must be one that every unit can reach"
-                raise SetupError(f"{context.name} has no ledger: {error.message}{hint}") from error
-            for number, order in orders:
-                if isinstance(order, Greeted):
-                    context.ready(clients.address)
-                else:
-                    _drop(store, order)
-                    ledger.post([(number, Dropped())])
-                    return_at = time.monotonic() + KEEP_SECONDS
-            if time.monotonic() > return_at:
-                return_free_memory()
-                return_at = math.inf
-            wait([clients, ledger], 0.5)
+            with transport.connect(config.ledger, tuple[int, m.Greeted | m.Declined | m.Drop]) as ledger:
+                name = context.name if config.data else clients.address
+                ledger.post([(0, m.Join(name, clients.address, store.epoch, store.spans()))])
+                try:
+                    _serve(store, clients, ledger, context)
+                except PeerLost as error:
+                    if not config.data or not (context.is_ready or context.restarts or ledger.established):
+                        hint = "" if ledger.established else "; its --host must be one that every unit can reach"
+                        raise SetupError(f"{context.name} has no ledger: {error.message}{hint}") from error
 
 
-def _drop(store: MemoryStore, drop: Drop) -> None:
-    for block in drop.abandoned:
-        store.abandon(block)
-    for span in drop.spans:
-        store.drop(*span)
+def _serve(store: DiskStore | MemoryStore, clients: Listener[Any], ledger: Connection[Any], context: Context) -> None:
+    """Clients wait until the ledger has answered, so that the unit still holds just what it has told the ledger."""
+    joined = False
+    while not context.stopping and not (joined and store.damaged):
+        context.beat()
+        for peer, item in clients.receive(0) if joined else ():
+            if not isinstance(item, Lost):
+                clients.send(peer, [(item[0], _answer(store, item[1]))])
+        for number, order in ledger.receive(0):
+            if isinstance(order, m.Declined):
+                raise SetupError(order.problem.message)
+            if isinstance(order, m.Greeted):
+                store.joined(order.epoch, order.first_block)
+                joined = True
+                context.ready(clients.address)
+            else:
+                store.drop_all(order)
+                ledger.post([(number, m.Dropped())])
+        if joined:
+            store.tidy()
+        wait([clients, ledger] if joined else [ledger], 0.01 if store.is_untidy else 0.5)
 
 
-def _answer(store: MemoryStore, request: WritePieces | ReadSpans) -> QueueReply:
+def _answer(store: DiskStore | MemoryStore, request: m.WritePieces | m.ReadSpans) -> m.QueueReply:
     try:
-        if isinstance(request, ReadSpans):
-            return SpanData([piece for span in request.spans for piece in store.read(*span)])
-        for block, begin, data in request.pieces:
-            if data.dtype != np.uint8 or data.ndim != 1:
-                raise InvalidRequest("a unit stores flat bytes only")
-            store.write(block, begin, data)
+        if isinstance(request, m.ReadSpans):
+            return m.SpanData([piece for span in request.spans for piece in store.read(*span)])
+        if any(data.dtype != np.uint8 or data.ndim != 1 for _, _, data in request.pieces):
+            raise InvalidRequest("a unit stores flat bytes only")
+        store.write_all(request.pieces)
     except BatonError as error:
-        return Declined(error.to_problem())
-    return Confirmed()
+        return m.Declined(error.to_problem())
+    return m.Confirmed()

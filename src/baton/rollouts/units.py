@@ -6,16 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from baton.rollouts.channel import QueueChannel
 from baton.rollouts.heap import Buffers
-from baton.rollouts.messages import CellRun, Confirmed, Placement, ReadSpans, SpanData, WritePieces
-from baton.rollouts.store import Bytes
+from baton.rollouts.messages import AWAY, Bytes, CellRun, Confirmed, Piece, Placement, ReadSpans, SpanData, WritePieces
 from baton.wire import PeerLost, Transport
 
 _MESSAGE_BYTES = 4 << 20  # measured: smaller messages cost more Python, and much larger ones leave the cache
 _WINDOW = 3  # messages under way to one unit, for one put or get
 _MOST_UNDER_WAY = 12  # for all of them together: this keeps a unit's replies within its backlog limit
-_CONNECT_SECONDS = 5
-
-Piece = tuple[int, int, Bytes]  # block, first byte, the client's memory to write from or read into
+_CONNECT_SECONDS = 3
 
 
 class UnitLost(PeerLost):
@@ -84,12 +81,14 @@ class Units:
                 task.cancel()
 
     async def _channel(self, unit: str) -> QueueChannel:
+        if unit == AWAY:
+            raise PeerLost("it has not come back since its restart")
         async with self._opening[unit]:
             if unit not in self._channels or self._channels[unit].lost:
                 host, _, port = unit.rpartition(":")
                 # A unit that listens on every interface runs beside the ledger.
                 address = f"{self._ledger_host}:{port}" if host in ("tcp://0.0.0.0", "tcp://[::]") else unit
-                self._channels[unit] = await QueueChannel.open(self._transport, address, _CONNECT_SECONDS)
+                self._channels[unit] = await QueueChannel().open(self._transport, address, _CONNECT_SECONDS)
         return self._channels[unit]
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from baton.rollouts.ledger.changes import DealTerms, RowsLeased
 from baton.rollouts.ledger.task import TaskProgress
-from baton.rollouts.messages import Grant, Reserve, Restore, Take
+from baton.rollouts.messages import Grant, Reserve, Restore
 
 
 @dataclass
@@ -15,9 +16,12 @@ class HeldRoom:
 
 @dataclass
 class HeldRows:
+    """A lease. After the ledger's restart its owner is the client's name, until that client has connected again."""
+
     owner: bytes
-    take: Take
+    lease: RowsLeased
     task: TaskProgress
+    terms: DealTerms | None
     rows: list[int]
 
 
@@ -29,6 +33,7 @@ class HeldPin:
 @dataclass
 class HeldGrant:
     owner: bytes
+    unit: str
     grant: Grant
 
 

@@ -33,7 +33,7 @@ class Partition:
         self._space = space
         self._rows = RowSet()
         self._members: dict[int, tuple[Label | None, int]] = {}
-        self._next_place: dict[Label | None, int] = {}
+        self.next_place: dict[Label | None, int] = {}
         self._living: Counter[Label | None] = Counter()
 
     def __contains__(self, row: int) -> bool:
@@ -69,7 +69,7 @@ class Partition:
                 continue
             row, self.next_row = self.next_row, self.next_row + 1
             label = None if labels is None else labels[index]
-            self._add_member(row, label, self._next_place.get(label, 0))
+            self._add_member(row, label, self.next_place.get(label, 0))
             if keys is not None:
                 self.row_of[keys[index]], self._key_of[row] = row, keys[index]
             rows.append(row)
@@ -100,7 +100,7 @@ class Partition:
             label, _ = self._members.pop(row)
             self._living[label] -= 1
             if not self._living[label]:
-                del self._living[label], self._next_place[label]
+                del self._living[label], self.next_place[label]
             if row in self._key_of:
                 del self.row_of[self._key_of.pop(row)]
         self._rows.discard(gone)
@@ -174,5 +174,5 @@ class Partition:
 
     def _add_member(self, row: int, label: Label | None, place: int) -> None:
         self._members[row] = label, place
-        self._next_place[label] = place + 1
+        self.next_place[label] = place + 1
         self._living[label] += 1

@@ -1,13 +1,15 @@
 """Where cells lie, and how many bytes each unit holds."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from baton.request.errors import Unavailable
+from baton.rollouts.ledger.changes import BlockState, Stretch
 from baton.rollouts.ledger.rowset import stretches
-from baton.rollouts.messages import CellLayout, CellRun, Column, Drop, Placement
+from baton.rollouts.messages import AWAY, ByteSpan, CellLayout, CellRun, Column, Drop, Placement
 
 # A cell is named by one integer: its block, shifted, plus its index there. Neighbours differ by one.
 _INDEX_BITS = 32
@@ -29,6 +31,7 @@ class Space:
 
     def __init__(self, first_block: int) -> None:
         self.units: dict[str, int] = {}
+        self.addresses: dict[str, str] = {}  # of the units that are up
         self._blocks: dict[int, CellBlock] = {}
         self._next_block = first_block
         self._drops: dict[str, Drop] = {}
@@ -39,19 +42,21 @@ class Space:
 
     def allocate(self, put: int, columns: list[Column]) -> tuple[list[Placement], list[list[int]]]:
         """Spread columns over the emptiest units. Returns what to write, and each column's cells."""
-        if not self.units:
+        if not self.addresses:
             raise Unavailable("the queue has no storage unit left")
         placements: list[Placement] = []
         cells: list[list[int]] = []
-        units = sorted(self.units, key=self.units.__getitem__)
+        units = sorted(self.addresses, key=self.units.__getitem__)
         for number, column in enumerate(columns):
             count, offsets = len(column.sizes), list(accumulate(column.sizes, initial=0))
             parts = max(1, min(len(units), count, offsets[-1] // _SPREAD_BYTES))
             cells.append([])
             for unit, (first, end) in zip(units, pairwise(count * n // parts for n in range(parts + 1)), strict=False):
                 block = self.new_blocks(1)
-                cells[-1] += self.add_block(block, unit, put, column, first, end)
-                placements.append(Placement(number, offsets[first], offsets[end], unit, block))
+                cells[-1] += self.add_block(
+                    BlockState(block, unit, put, column.layout, column.sizes[first:end], column.lengths[first:end])
+                )
+                placements.append(Placement(number, offsets[first], offsets[end], self.addresses[unit], block))
             if offsets[-1] >= _SPREAD_BYTES:
                 units.sort(key=self.units.__getitem__)
         return placements, cells
@@ -61,12 +66,25 @@ class Space:
         self._next_block += count
         return self._next_block - count
 
-    def add_block(self, number: int, unit: str, put: int, column: Column, first: int, end: int) -> list[int]:
-        """Returns the cells that entries [first, end) of the column become."""
-        offsets = array("q", accumulate(column.sizes[first:end], initial=0))
-        self._blocks[number] = CellBlock(unit, put, column.layout, offsets, column.lengths[first:end], end - first)
-        self.units[unit] += offsets[-1]
-        return list(range(number << _INDEX_BITS, (number << _INDEX_BITS) + end - first))
+    def add_block(self, block: BlockState) -> range:
+        """Returns its cells."""
+        offsets, count = array("q", accumulate(block.sizes, initial=0)), len(block.sizes)
+        self._blocks[block.number] = CellBlock(block.unit, block.put, block.layout, offsets, block.lengths, count)
+        if block.unit:
+            self.units[block.unit] = self.units.get(block.unit, 0) + offsets[-1]
+        return cells_in(block.number, 0, count)
+
+    def block_state(self, number: int) -> BlockState:
+        block = self._blocks[number]
+        sizes = [stop - start for start, stop in pairwise(block.offsets)]
+        return BlockState(number, block.unit, block.put, block.layout, sizes, block.lengths)
+
+    def entries(self, cells: Iterable[int]) -> list[tuple[int, int, int]]:
+        """The cells as arguments of `cells_in`."""
+        return [(number, first, end) for number, _, first, end in self._stretches(cells)]
+
+    def units_of(self, cells: Iterable[int]) -> set[str]:
+        return {block.unit for _, block, _, _ in self._stretches(cells)}
 
     def abandon(self, unit: str, blocks: Iterable[int]) -> None:
         if unit in self.units:
@@ -86,7 +104,8 @@ class Space:
         for number, block, first, end in self._stretches(cells):
             sizes = [stop - start for start, stop in pairwise(block.offsets[first : end + 1])]
             column = Column(field, block.layout, sizes, block.lengths[first:end])
-            runs.append(CellRun(block.unit, number, block.offsets[first], column))
+            address = block.unit and self.addresses.get(block.unit, AWAY)
+            runs.append(CellRun(address, number, block.offsets[first], column))
         return runs
 
     def free(self, cells: Iterable[int], abandoned: bool = False) -> None:
@@ -109,14 +128,35 @@ class Space:
             self.units[unit] -= sum(end - begin for _, begin, end in drop.spans)
 
     def lose(self, unit: str) -> None:
-        del self.units[unit]
+        del self.units[unit], self.addresses[unit]
         self._drops.pop(unit, None)
         for block in self._blocks.values():
             if block.unit == unit:
                 block.unit = ""  # a new unit may come up at the same address
 
-    def any_lost(self, cells: Iterable[int]) -> bool:
-        return any(not block.unit for _, block, _, _ in self._stretches(cells))
+    def suspend(self, unit: str) -> None:
+        """A durable unit is down, and keeps its blocks."""
+        del self.addresses[unit]
+
+    def reconcile(self, unit: str, held: Iterable[ByteSpan], live: Iterable[list[int]]) -> bool:
+        """A durable unit is back with the bytes `held`, and is to drop those of no `live` cell.
+
+        Returns whether it lacks any. Their blocks are then lost.
+        """
+        wanted, present = defaultdict[int, list[Stretch]](list), defaultdict[int, list[Stretch]](list)
+        for number, block, first, end in (stretch for cells in live for stretch in self._stretches(cells)):
+            if block.unit == unit:
+                wanted[number].append((block.offsets[first], block.offsets[end]))
+        for number, begin, end in held:
+            present[number].append((begin, end))
+        lost = [number for number, spans in wanted.items() if _without(spans, present.get(number, []))]
+        for number in lost:
+            self._blocks[number].unit = ""
+            del wanted[number]
+        self.units[unit] = sum(end - begin for spans in present.values() for begin, end in spans)
+        extra = [(number, *span) for number, spans in present.items() for span in _without(spans, wanted[number])]
+        self._drops[unit] = Drop(extra, [])
+        return bool(lost)
 
     def is_lost(self, cell: int) -> bool:
         return not self.block_of(cell).unit
@@ -126,3 +166,24 @@ class Space:
         for start, stop in stretches(cells):
             number, first = divmod(start, 1 << _INDEX_BITS)
             yield number, self._blocks[number], first, first + stop - start
+
+
+def cells_in(block: int, first: int, end: int) -> range:
+    return range((block << _INDEX_BITS) + first, (block << _INDEX_BITS) + end)
+
+
+def _without(spans: list[Stretch], holes: list[Stretch]) -> list[Stretch]:
+    """What is left of `spans`. Neither list overlaps itself."""
+    left, ahead = [], sorted(holes, reverse=True)
+    for begin, end in sorted(spans):
+        while ahead and ahead[-1][0] < end:
+            start, stop = ahead[-1]
+            if begin < start:
+                left.append((begin, start))
+            begin = max(begin, stop)
+            if stop > end:
+                break
+            ahead.pop()
+        if begin < end:
+            left.append((begin, end))
+    return left
