@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from baton.backends.base import KVCache, Quantize
 from baton.backends.host import usable_memory, usable_threads
 from baton.backends.ops import KVShape, Matrix, Network, Vector
-from baton.backends.quantize import quantize
+from baton.backends.quantize import plain
 from baton.backends.torch import reference
 from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.executor import TorchExecutor
 from baton.backends.torch.graphs import cuda_recorder
 from baton.backends.torch.ops import Kernels
 from baton.backends.torch.weights import DeviceMatrix, upload_parts
-from baton.checkpoints.weights import Quantized, Weight
+from baton.checkpoints.weights import Weight
 from baton.request.errors import SetupError
 
 __all__ = ["TorchBackend"]
@@ -46,7 +46,8 @@ class TorchBackend:
     def identity(self) -> str:
         """The CPU device's BLAS may order its sums by the thread count, so that is part of it there."""
         triton = f" triton {version('triton')}" if self._on_gpu else ""
-        return f"{self.description}; torch {torch.__version__}{triton} kernels {_KERNEL_VERSION} {self._quantize}"
+        libraries = f"torch {torch.__version__}{triton} gguf {version('gguf')}"  # gguf widens most block formats here
+        return f"{self.description}; {libraries} kernels {_KERNEL_VERSION} {self._quantize}"
 
     @property
     def description(self) -> str:
@@ -87,9 +88,9 @@ class TorchBackend:
         return executor
 
     def _matrix(self, parts: Sequence[Weight], bias: NDArray[Any] | None, bits: int | None) -> Matrix:
-        parts = [part if bits is None or isinstance(part, Quantized) else quantize(part, bits) for part in parts]
+        plain_parts = [plain(part, bits) for part in parts]
         with self._room_for("the weights; try --quantize, or lower --kv-tokens if they are an update"):
-            blocks = upload_parts(parts, self.device)
+            blocks = upload_parts(plain_parts, self.device)
             return Matrix(DeviceMatrix(blocks, None if bias is None else self._floats(bias)))
 
     def _floats(self, values: NDArray[Any]) -> torch.Tensor:

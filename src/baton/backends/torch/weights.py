@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.checkpoints.weights import Quantized, Weight
+from baton.checkpoints.weights import Quantized
 
 _RUNS = (128, 64, 32, 16)
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -59,7 +59,7 @@ class DeviceMatrix:
         return sum(len(block.values) for block in self.blocks)
 
 
-def upload_parts(parts: Sequence[Weight], device: torch.device) -> list[Block]:
+def upload_parts(parts: Sequence[NDArray[Any] | Quantized], device: torch.device) -> list[Block]:
     """Neighbours of one format become one block, and so one kernel launch."""
     blocks: list[Block] = []
     for _, same in groupby(parts, key=_format):
@@ -68,7 +68,7 @@ def upload_parts(parts: Sequence[Weight], device: torch.device) -> list[Block]:
     return blocks
 
 
-def _format(part: Weight) -> object:
+def _format(part: NDArray[Any] | Quantized) -> object:
     return (part.bits, part.groups.tobytes()) if isinstance(part, Quantized) else part.dtype.name
 
 
