@@ -7,16 +7,22 @@ from starlette.responses import Response
 from baton.api.endpoint import Call, Endpoint
 from baton.request.errors import NotFound
 
-_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "mjs": "text/javascript",
+    "svg": "image/svg+xml",
+}
 _POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # With no policy to make trusted values, the browser refuses to turn any string into markup.
+    # The browser lets the sanitizer alone turn a string into markup.
     "require-trusted-types-for 'script'",
-    "trusted-types 'none'",
+    "trusted-types dompurify",
 )
 _HEADERS = {
     "content-security-policy": "; ".join(_POLICY),
@@ -28,8 +34,9 @@ _HEADERS = {
 
 def page_endpoints() -> list[Endpoint]:
     responses = {
-        file.name: Response(file.read_bytes(), headers=_HEADERS, media_type=media_type)
-        for file in files(__name__).iterdir()
+        prefix + file.name: Response(file.read_bytes(), headers=_HEADERS, media_type=media_type)
+        for prefix, folder in (("", files(__name__)), ("vendor/", files(__name__) / "vendor"))
+        for file in folder.iterdir()
         if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
     }
     index = responses.pop("index.html")
@@ -45,6 +52,6 @@ def page_endpoints() -> list[Endpoint]:
     return [
         Endpoint("GET", "/", page, summary="A chat, and the fleet live", media_type="text/html", access="public"),
         Endpoint(
-            "GET", "/page/{name}", asset, summary="The page's files", media_type="*/*", access="public", quiet=True
+            "GET", "/page/{name:path}", asset, summary="The page's files", media_type="*/*", access="public", quiet=True
         ),
     ]

@@ -3,13 +3,22 @@
 import { byId, fill, fromTemplate } from "./dom.js";
 
 const cards = new Map(); // by name: its node, and its last count of tokens with the time of it
-let serving = [];
+let serving = ""; // the engine that wrote the end of the last answer
+
+const EXPLANATIONS = {
+  starting: "It is not ready for requests yet.",
+  paused: "It is paused, so new requests wait.",
+  draining: "It is handing its requests over, and takes no new ones.",
+  down: "It is not answering, and gets no requests until it does.",
+};
 
 const count = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
 
 export function showFleet({ strategy, queued, engines }) {
   const up = engines.filter((engine) => engine.state === "up").length;
-  fill(byId("fleet"), { summary: `${up} of ${engines.length} up · ${strategy} · ${queued} queued` });
+  const summary = `${up} of ${engines.length} up · ${strategy} · ${queued} queued`;
+  fill(byId("fleet"), { summary: engines.length ? summary : "No engine is running." });
+  byId("fleet-toggle").dataset.state = up === engines.length ? "up" : up ? "partly" : "down";
   for (const [name, card] of cards) {
     if (engines.some((engine) => engine.name === name)) continue;
     card.node.remove();
@@ -24,10 +33,16 @@ export function showFleet({ strategy, queued, engines }) {
   markServing(serving);
 }
 
-/** Outline the engines of the latest reply. */
-export function markServing(names) {
-  serving = names;
-  for (const [name, card] of cards) card.node.classList.toggle("served", names.includes(name));
+/** What was last heard may no longer be true, so none of it stays. */
+export function showNoFleet(summary, state) {
+  showFleet({ engines: [] });
+  fill(byId("fleet"), { summary });
+  byId("fleet-toggle").dataset.state = state;
+}
+
+export function markServing(engine) {
+  serving = engine;
+  for (const [name, { node }] of cards) node.classList.toggle("served", name === engine && node.dataset.state === "up");
 }
 
 function showEngine(card, engine) {
@@ -35,11 +50,14 @@ function showEngine(card, engine) {
   const status = ["down", "starting"].includes(engine.state) ? null : engine.status; // their last one is stale
   node.dataset.state = engine.state;
   node.querySelector(".kv").hidden = !status;
+  node.querySelector("details").hidden = !engine.trouble;
   fill(node, {
     name: engine.name,
     role: engine.role === "both" ? "prefill + decode" : (engine.role ?? engine.kind),
     state: engine.state,
-    backend: engine.backend ?? engine.models.join(", "),
+    models: engine.models.join(", "),
+    backend: engine.backend ?? "",
+    explanation: EXPLANATIONS[engine.state] ?? "",
     trouble: engine.trouble,
     running: status?.running ?? engine.load,
     waiting: status?.waiting ?? "–",

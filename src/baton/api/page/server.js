@@ -15,27 +15,35 @@ export function setKey(value) {
   } catch {}
 }
 
+/** Failures are errors with what the server told: `status`, `code`, `param`, `retryAfter` and its own message. */
+function failure(said, more) {
+  const message = typeof said === "string" ? said : String(said?.message ?? "");
+  return Object.assign(new Error(message), { code: said?.code, param: said?.param }, more);
+}
+
 async function call(path, options) {
   // A header holds bytes, and the server compares them with its key's UTF-8.
   const token = String.fromCharCode(...new TextEncoder().encode(key));
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${token}` }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
-    throw new Error("The server cannot be reached.");
+    throw failure({ code: "unreachable" });
   });
   if (response.ok) return response;
+  const { status } = response;
   const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const retryAfter = Number(response.headers.get("retry-after"));
+  throw failure(body?.error ?? `HTTP status ${status}`, { status, retryAfter });
 }
 
-export async function fleetState() {
-  return (await call("fleet", { signal: AbortSignal.timeout(20000) })).json();
-}
+const get = async (path) => (await call(path, { signal: AbortSignal.timeout(10000) })).json();
 
-/** Yields the chunks of a chat completion. `onEngines` hears who serves it: at the start, and in full at the end. */
-export async function* streamChat(body, signal, onEngines) {
+export const fleetState = () => get("fleet");
+export const modelList = async () => (await get("v1/models")).data;
+
+/** Yields the chunks of a chat completion, after one that holds only the `engines` on which it starts. */
+export async function* streamChat(body, signal) {
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  onEngines(response.headers.get("x-baton-engine")?.split(", ") ?? []);
+  yield { engines: response.headers.get("x-baton-engine")?.split(", ") ?? [] };
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   let finished = false;
@@ -47,11 +55,10 @@ export async function* streamChat(body, signal, onEngines) {
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       if (line.slice(5).trim() === "[DONE]") return;
       const chunk = JSON.parse(line.slice(5));
-      if (chunk.error) throw new Error(chunk.error.message ?? String(chunk.error));
-      if (chunk.engines) onEngines(chunk.engines);
+      if (chunk.error) throw failure(chunk.error);
       finished ||= Boolean(chunk.choices?.[0]?.finish_reason);
       yield chunk;
     }
   }
-  if (!finished) throw new Error("The reply broke off.");
+  if (!finished) throw failure({ code: "broke_off" });
 }
