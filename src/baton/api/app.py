@@ -1,10 +1,11 @@
 """The ASGI app: find a request's endpoint, check its key, run it, count it and log it."""
 
+import contextlib
 import logging
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -12,14 +13,17 @@ from starlette.requests import Request
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+import baton
+from baton.api.catalog import Catalog
 from baton.api.endpoint import Call, Endpoint
 from baton.api.exchange import Exchange
+from baton.api.keyring import Keyring
 from baton.api.keys import ANYONE, Key, digest, find_key
 from baton.api.logs import log_request, spent_fields
 from baton.api.metrics import count_call
 from baton.api.openapi import openapi_endpoint
 from baton.api.settings import HttpSettings
-from baton.request.errors import BatonError, NotFound
+from baton.request.errors import BatonError, NotFound, RateLimited
 
 _CLIENT_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _SLASHES = re.compile("/+")
@@ -29,26 +33,42 @@ class MethodNotAllowed(BatonError):
     code, status = "method_not_allowed", 405
 
 
-def create_app(endpoints: Sequence[Endpoint], settings: HttpSettings) -> ASGIApp:
-    """Serve `endpoints`, and their description at /openapi.json. The first that matches a request takes it."""
+def create_app(
+    endpoints: Sequence[Endpoint],
+    settings: HttpSettings,
+    keyring: Keyring | None = None,
+    catalog: Catalog | None = None,
+) -> ASGIApp:
+    """Serve `endpoints`, their description at /openapi.json, and /version. The first that matches a request takes it.
+
+    A `keyring` stands in place of the API keys in `settings`.
+    """
     served = [endpoint for endpoint in endpoints if endpoint.access != "cluster" or settings.cluster_key]
-    app = _App([*served, openapi_endpoint(served, settings)], settings)
+    served.append(Endpoint("GET", "/version", _version, summary="Baton's version", access="public", quiet=True))
+    keyring = keyring or Keyring(settings.all_keys)
+    served.append(openapi_endpoint(served[:], settings))
+    app = _App(served, settings, keyring, catalog or Catalog())
     if not settings.cors_origins:
         return app
     return CORSMiddleware(app, settings.cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
 
 
+async def _version(call: Call) -> dict[str, str]:
+    return {"version": baton.__version__}
+
+
 class _App:
-    def __init__(self, endpoints: Sequence[Endpoint], settings: HttpSettings) -> None:
+    def __init__(
+        self, endpoints: Sequence[Endpoint], settings: HttpSettings, keyring: Keyring, catalog: Catalog
+    ) -> None:
         self._routes = [(compile_path(endpoint.path)[0], endpoint) for endpoint in endpoints]
-        self._settings = settings
-        self._keys = [*settings.keys, *([Key(digest(settings.api_key))] if settings.api_key else [])]
+        self._settings, self._keyring, self._catalog = settings, keyring, catalog
         self._cluster_keys = [Key(digest(settings.cluster_key))] if settings.cluster_key else []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         http = Request(scope)
-        call = Call(_request_id(http.headers), http)
+        call = Call(_request_id(http.headers), http, catalog=self._catalog)
         exchange = Exchange(call, receive, send, self._settings)
         endpoint = None
         try:
@@ -59,12 +79,28 @@ class _App:
             await exchange.fail(error)
         else:
             call.body_type = endpoint.body
-            await exchange.run(endpoint)
+            await exchange.run(endpoint, self._admitted(call))
         seconds = time.perf_counter() - started
         count_call(call, endpoint.path if endpoint else "unknown", exchange.status, seconds)
         fields = {"id": call.id, "method": http.method, "path": scope["path"][:200], "status": exchange.status}
         fields |= {"ms": round(1000 * seconds, 1), **spent_fields(call), **call.log}
         log_request(logging.DEBUG if endpoint and endpoint.quiet else logging.INFO, fields)
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self, call: Call) -> AsyncIterator[None]:
+        """Within it, a call has its place under its key's limits, and keeps the model that it holds."""
+        key, counted = call.key, call.key.limited and call.http.method == "POST"
+        try:
+            if counted and (over := await self._keyring.admit(call.number, key)):
+                call.headers["retry-after"] = str(over.retry_after)
+                raise RateLimited(over.message)
+            yield
+        finally:
+            self._catalog.release(call.number)
+            if counted:
+                self._keyring.settle(
+                    call.number, key, call.spent.prompt_tokens + call.spent.tokens if call.spent else 0
+                )
 
     def _find(self, call: Call) -> Endpoint:
         scope = call.http.scope
@@ -88,8 +124,8 @@ class _App:
     def _authorize(self, endpoint: Endpoint, headers: Headers) -> Key:
         if endpoint.access == "cluster":
             return find_key(headers, self._cluster_keys, "cluster key")
-        if endpoint.access == "api" and self._keys:
-            return find_key(headers, [*self._keys, *self._cluster_keys], "API key")
+        if endpoint.access == "api" and self._keyring.required:
+            return find_key(headers, [*self._keyring.keys, *self._cluster_keys], "API key")
         return ANYONE
 
 

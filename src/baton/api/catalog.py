@@ -9,6 +9,7 @@ class CatalogEntry(Struct, frozen=True):
     name: str
     aliases: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()  # those that load with it
+    stays: bool = True  # it is never unloaded
 
 
 class Catalog:
@@ -17,5 +18,8 @@ class Catalog:
     def __init__(self, entries: Sequence[CatalogEntry] = ()) -> None:
         self.entries = {entry.name: entry for entry in entries}
 
-    async def hold(self, call_id: int, model: str) -> None:
-        """Wait until `model` is loaded, and keep it so until the call ends. Raises `Unavailable`."""
+    async def hold(self, call_number: int, model: str) -> None:
+        """Wait until `model` is loaded, and keep it so until `release`. Raises `Unavailable`."""
+
+    def release(self, call_number: int) -> None:
+        """The call has ended, whether or not it held a model."""

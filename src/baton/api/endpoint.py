@@ -1,5 +1,6 @@
 """A route as data: the app serves it, guards it, logs it and describes it in OpenAPI."""
 
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -39,6 +40,7 @@ class Call:
     body_type: Any = Any
     headers: dict[str, str] = field(default_factory=dict)  # added to the response, also to an error
     log: dict[str, str | int | float] = field(default_factory=dict)  # added to the log line; never users' text
+    number: int = field(default_factory=itertools.count().__next__)  # unlike `id`, no client chooses it
     key: Key = ANYONE
     catalog: Catalog = field(default_factory=Catalog)
     spent: Spent | None = None  # read once, when the call has ended: for the log, metrics and the key's token limit

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from starlette.responses import Response
@@ -11,7 +12,7 @@ from starlette.types import Receive, Send
 
 from baton.api.body import decompress, too_large
 from baton.api.endpoint import Call, Endpoint
-from baton.api.responses import Stream, error_response, json_response
+from baton.api.responses import Stream, error_reply, error_response, json_response
 from baton.api.settings import HttpSettings
 from baton.request.errors import BatonError, Unavailable
 
@@ -34,7 +35,7 @@ class Exchange:
     """`status` is what became of the request: after a failure in mid-stream it is that failure's."""
 
     def __init__(self, call: Call, receive: Receive, send: Send, settings: HttpSettings) -> None:
-        self.error_shape: Callable[[BatonError], Any] | None = None  # the route's own shape, once that is known
+        self.error_shape: Callable[[BatonError], Any] = error_reply  # the route's own, once that is known
         self.status = CLIENT_LEFT
         self._call = call
         self._receive = receive
@@ -47,9 +48,15 @@ class Exchange:
         headers = call.http.headers
         self._body_is_due = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
 
-    async def run(self, endpoint: Endpoint) -> None:
+    async def run(self, endpoint: Endpoint, admitted: AbstractAsyncContextManager[None]) -> None:
+        """`admitted` ends before the response does, so a client's next request finds this one counted."""
         try:
-            await self._answer(endpoint)
+            async with admitted:
+                reply = await self._answer(endpoint)
+            if isinstance(reply, Stream):
+                await self._send({"type": "http.response.body", "body": b""})
+            else:
+                await self._respond(reply if isinstance(reply, Response) else json_response(reply))
         except _ClientLeft:
             self.status = CLIENT_LEFT
         except asyncio.CancelledError:
@@ -66,16 +73,12 @@ class Exchange:
     async def fail(self, error: BatonError) -> None:
         self._call.log["error"] = error.code
         if self._open_stream is None:
-            response = error_response(error)
-            if self.error_shape:
-                del response.headers["content-length"]
-                response = json_response(self.error_shape(error), error.status, response.headers)
-            await self._respond(response)
+            await self._respond(error_response(error, self.error_shape))
         else:
             self.status = error.status
             await self._send({"type": "http.response.body", "body": self._open_stream.last_words(error)})
 
-    async def _answer(self, endpoint: Endpoint) -> None:
+    async def _answer(self, endpoint: Endpoint) -> object:
         try:
             if endpoint.streams_body:
                 self._call.pieces = self._pieces()
@@ -87,10 +90,7 @@ class Exchange:
         finally:
             if self._watcher is not None:
                 self._watcher.cancel()
-        if isinstance(reply, Stream):
-            await self._send({"type": "http.response.body", "body": b""})
-        else:
-            await self._respond(reply if isinstance(reply, Response) else json_response(reply))
+        return reply
 
     async def _read_body(self, limit: int) -> bytes:
         headers = self._call.http.headers

@@ -20,6 +20,10 @@ class Key(Struct, frozen=True):
     max_requests: int | None = None  # at once
     tokens_per_minute: int | None = None
 
+    @property
+    def limited(self) -> bool:
+        return bool(self.max_requests or self.tokens_per_minute)
+
 
 ANYONE = Key(b"")  # on a route or a server that asks for no key
 

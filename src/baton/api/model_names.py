@@ -48,7 +48,7 @@ async def use_model(router: Router, call: Call, name: str | None) -> str:
     """The served name of a model or adapter. It is loaded by now, and stays so until the call ends."""
     found = find_model(router, call, name)
     call.spent = call.spent or Spent(found.served)
-    await call.catalog.hold(id(call), found.base)
+    await call.catalog.hold(call.number, found.base)
     return found.served
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from baton.api.keys import Key
+from baton.api.keys import Key, digest
 
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
@@ -13,3 +13,7 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     max_body_bytes: int = 16 << 20
     stall_timeout: float = 30.0  # seconds for which a client may neither send nor read what is due
     drain_timeout: float = 30.0  # seconds that running requests get once the server stops
+
+    @property
+    def all_keys(self) -> tuple[Key, ...]:
+        return (*self.keys, Key(digest(self.api_key))) if self.api_key else self.keys

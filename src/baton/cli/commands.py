@@ -3,18 +3,23 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import baton
+from baton.cli.config_file import ConfigFile, read_config
 
 # Each is `baton.cli.NAME`, which holds a function NAME, or a Typer `app` of further subcommands.
 _NAMES = ("serve", "route", "chat", "batch", "models", "bench", "run", "rollouts")
 COMMANDS = tuple(name for name in _NAMES if find_spec(f"baton.cli.{name}"))
+# Typer splits a list's variable at every space, but a key or a path may have spaces in it.
+_ONE_A_LINE = {"api_keys": "BATON_API_KEY", "model": "BATON_MODEL", "lora": "BATON_LORA"}
 
 
 def build(arguments: Sequence[str]) -> Callable[..., Any]:
@@ -58,7 +63,10 @@ def _name_variables(group: Any) -> None:
 
 
 def _with_flag_groups(function: Callable[..., None]) -> Callable[..., None]:
-    """A parameter whose type is a dataclass stands for that class's fields, each of them a flag."""
+    """A parameter whose type is a dataclass stands for that class's fields, each of them a flag.
+
+    A parameter named `config` gets the `ConfigFile`, whose values stand in for the flags that were not given.
+    """
     parameters = inspect.signature(function).parameters
     groups: dict[str, Any] = {
         name: parameter.annotation
@@ -66,17 +74,28 @@ def _with_flag_groups(function: Callable[..., None]) -> Callable[..., None]:
         if dataclasses.is_dataclass(parameter.annotation)
     }
 
-    @functools.wraps(function)
-    def command(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-        function(**values)
-
     flat = [
         flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for name, parameter in parameters.items()
         for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
     ]
-    command.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    command.__annotations__ = {flag.name: flag.annotation for flag in flat}
+
+    @functools.wraps(function)
+    def command(invocation: typer.Context, **values: Any) -> None:
+        sources = {name: getattr(invocation.get_parameter_source(name), "name", "") for name in values}
+        for name, variable in _ONE_A_LINE.items():
+            if sources.get(name) == "ENVIRONMENT" and not isinstance(values[name], str):
+                values[name] = [line for line in os.environ[variable].splitlines() if line.strip()]
+        if "config" in values:
+            given = [name for name, source in sources.items() if source in ("COMMANDLINE", "ENVIRONMENT")]
+            flags = [flag for flag in flat if flag.name != "config"]
+            config = read_config(Path(values["config"]), flags, given) if values["config"] else ConfigFile()
+            values |= {**config.flags, "config": config}
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        function(**values)
+
+    every = [inspect.Parameter("invocation", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context), *flat]
+    command.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+    command.__annotations__ = {flag.name: flag.annotation for flag in every}
     return command

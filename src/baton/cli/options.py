@@ -7,12 +7,17 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from baton.api.keys import Key
 from baton.api.settings import HttpSettings
+from baton.cli.config_file import ConfigFile
+from baton.cli.config_keys import KeySource
 from baton.request.errors import SetupError
 from baton.wire import TransportName
+from baton.workers.descriptors import raise_descriptor_limit
 from baton.workers.logs import configure_logging
 
 _DEFAULTS = HttpSettings()
+_BASE_DESCRIPTORS, _DESCRIPTORS_A_PROCESS = 96, 16
 
 
 def flag(panel: str, text: str, *names: str, **options: Any) -> Any:
@@ -39,7 +44,7 @@ def spread(device: str | None, count: int) -> list[str]:
 class HttpFlags:
     host: Annotated[str, flag("HTTP", "Where to listen; 0.0.0.0 is everywhere.")] = "127.0.0.1"
     port: Annotated[int, flag("HTTP", "0 takes a free one.", min=0, max=65535)] = 8000
-    api_key: Annotated[str | None, flag("HTTP", "Require this bearer token.")] = None
+    api_keys: Annotated[list[str] | None, flag("HTTP", "Require this key. Repeatable.", "--api-key")] = None
     cors_origin: Annotated[list[str] | None, flag("HTTP", "Allow pages from this origin, or *. Repeatable.")] = None
     max_body_bytes: Annotated[int, flag("HTTP", "The largest request.", min=1)] = _DEFAULTS.max_body_bytes
     stall_timeout: Annotated[
@@ -51,9 +56,14 @@ class HttpFlags:
     log_level: Annotated[Literal["debug", "info", "warning", "error"], flag("Logs", "The least to log.")] = "info"
     log_format: Annotated[Literal["text", "json"], flag("Logs", "One line a record, either way.")] = "text"
 
-    def settings(self) -> HttpSettings:
+    @property
+    def api_key(self) -> str | None:
+        """The first, which is also the one that is sent to other servers."""
+        return next(filter(None, self.api_keys or ()), None)
+
+    def settings(self, keys: tuple[Key, ...] | None = None) -> HttpSettings:
         return HttpSettings(
-            api_key=self.api_key or None,
+            keys=KeySource(self.api_keys or (), ConfigFile()).keys if keys is None else keys,
             cluster_key=cluster_key(),
             cors_origins=tuple(self.cors_origin or ()),
             max_body_bytes=self.max_body_bytes,
@@ -65,8 +75,9 @@ class HttpFlags:
         os.environ.update(BATON_LOG_LEVEL=self.log_level, BATON_LOG_FORMAT=self.log_format)
         configure_logging("baton")
 
-    def listen(self) -> socket.socket:
-        """Call it before anything slow, so that a busy port is known at once."""
+    def listen(self, processes: int = 2) -> socket.socket:
+        """Call it before anything slow, so that a busy port or too low a limit on files is known at once."""
+        raise_descriptor_limit(_BASE_DESCRIPTORS + _DESCRIPTORS_A_PROCESS * processes)
         try:
             found = socket.getaddrinfo(self.host.strip("[]"), self.port, type=socket.SOCK_STREAM)
             family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)

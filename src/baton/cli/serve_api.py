@@ -1,8 +1,10 @@
 """An API worker of `baton serve`: HTTP, text and routing, over the command's engines."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
-from typing import Any
+
+import msgspec
 
 from baton.api.app import create_app
 from baton.api.endpoint import Call, Endpoint
@@ -10,54 +12,112 @@ from baton.api.fleet import fleet_endpoints
 from baton.api.openai import llm_endpoints
 from baton.api.page import page_endpoints
 from baton.api.server import serve
-from baton.api.settings import HttpSettings
-from baton.frontend import Frontends, parse_defaults
-from baton.request.errors import Unavailable
+from baton.cli.serving.keeper_link import KeeperLink, KeptCatalog, KeptKeyring
+from baton.cli.serving.messages import ApiWorkerConfig, Standing
+from baton.frontend import Frontends, Options, parse_defaults
+from baton.request.errors import BatonError, SetupError, Unavailable
 from baton.router import Router, RouterSettings
 from baton.wire import create_transport
 from baton.workers import Context
 from baton.workers.aio import run_async
 
 
-def run(config: dict[str, Any], context: Context) -> None:
-    http: HttpSettings = config["http"]
-    defaults = parse_defaults(config["sampling_defaults"])
-    transport = create_transport(config["transport"], key=http.cluster_key, encrypt=config["encrypt"])
-    settings = RouterSettings(
-        strategy=config["strategy"],
-        health_timeout=config["health_timeout"],
-        api_key=http.api_key,
-        cluster_key=http.cluster_key,
-        shared_folder=config["shared_folder"],
-    )
-
+def run(config: ApiWorkerConfig, context: Context) -> None:
     async def main(stop: asyncio.Event) -> None:
-        async with Router(settings) as router, asyncio.TaskGroup() as tasks:
-            for name, address in config["engines"].items():
-                router.add_local(name, transport, address)
-            frontends = Frontends(router, defaults)
-            endpoints = [*llm_endpoints(frontends), *fleet_endpoints(frontends), *page_endpoints()]
-            app = create_app([_once_ready(e, context) if e.path == "/health" else e for e in endpoints], http)
-            # HTTP starts first, so that /health answers 503 while the engines load.
-            close = asyncio.Event()
-            tasks.create_task(serve(app, context.sockets, http, close))
-            if not context.restarts:  # later, one engine that is down must not hold the others back
-                await router.ready()
-                await frontends.get()
-            context.ready()
-            await stop.wait()
-            await router.leave(http.drain_timeout)
-            close.set()
+        await _ApiWorker(config, context).run(stop)
 
     run_async(main, context)
 
 
-def _once_ready(health: Endpoint, context: Context) -> Endpoint:
-    """The first 200 means that all the engines and the tokenizer are loaded, and that SIGTERM drains."""
+class _ApiWorker:
+    def __init__(self, config: ApiWorkerConfig, context: Context) -> None:
+        self._config, self._context = config, context
+        self._transport = create_transport(config.transport, key=config.http.cluster_key, encrypt=config.encrypt)
+        settings = RouterSettings(
+            strategy=config.strategy,
+            health_timeout=config.health_timeout,
+            api_key=config.engine_key,
+            cluster_key=config.http.cluster_key,
+            shared_folder=config.folder,
+        )
+        self._router = Router(settings)
+        defaults = parse_defaults(config.sampling_defaults)
+        own = {name: _over(defaults, name, text) for name, text in config.model_defaults.items()}
+        self._frontends = Frontends(self._router, defaults, own)
+        self._link = KeeperLink(create_transport(config.transport), config.keeper, self._follow)
+        self._keyring = KeptKeyring(self._link)
+        self._catalog = KeptCatalog(config.entries, self._link, self._router)
+        self._engines: dict[str, str] = {}
 
-    async def handler(call: Call) -> object:
-        if not context.is_ready:
-            raise Unavailable("The server is starting.")
-        return await health.handler(call)
+    async def run(self, stop: asyncio.Event) -> None:
+        router, http, context = self._router, self._config.http, self._context
+        endpoints = [*llm_endpoints(self._frontends), *fleet_endpoints(self._frontends), *page_endpoints()]
+        endpoints = [self._health(endpoint) if endpoint.path == "/health" else endpoint for endpoint in endpoints]
+        app = create_app(endpoints, http, self._keyring, self._catalog)
+        async with router, asyncio.TaskGroup() as tasks:
+            joined = self._link.changed
+            router.fleet.spawn(self._link.run())
+            await joined.wait()  # until then the keys are not known
+            if context.restarts:
+                # Clients wait in the listener's backlog meanwhile. An engine that is down holds them for a moment.
+                await router.settle()
+                await self._build_frontends()
+                context.ready()
+            # At the first start HTTP comes first, so that /health answers 503 while the engines load.
+            close = asyncio.Event()
+            tasks.create_task(serve(app, context.sockets, http, close))
+            if not context.restarts:
+                await self._until_started()
+                await self._build_frontends()
+                context.ready()
+            await stop.wait()
+            await router.leave(http.drain_timeout)
+            close.set()
 
-    return replace(health, handler=handler)
+    def _follow(self, standing: Standing) -> None:
+        self._keyring.replace(standing.keys)
+        self._keyring.required = standing.keys_required
+        engines = {name: address for model in standing.models.values() for name, address in model.engines.items()}
+        for name in self._engines.keys() - engines.keys():
+            self._router.remove_local(name)
+        for name, address in engines.items():
+            if name not in self._engines:
+                self._router.add_local(name, self._transport, address)
+        self._engines = engines
+        self._frontends.forget_unloaded()
+
+    async def _until_started(self) -> None:
+        while not self._link.standing.started:
+            await self._link.changed.wait()
+        fleet, models = self._router.fleet, self._link.standing.models.values()
+        loaded = {name for model in models if model.phase == "loaded" for name in model.engines}
+        while any(engine.name in loaded and not engine.info for engine in fleet.engines):
+            await fleet.changed.wait()
+
+    async def _build_frontends(self) -> None:
+        for name in self._router.models:
+            # Of several models, one whose tokenizer cannot be read fails only its own requests.
+            with contextlib.suppress(*([BatonError] if self._config.entries else [])):
+                await self._frontends.get(name)
+
+    def _health(self, health: Endpoint) -> Endpoint:
+        """The first 200 means that the engines and tokenizers of the start are loaded, and that SIGTERM drains."""
+
+        async def handler(call: Call) -> object:
+            if not self._context.is_ready:
+                raise Unavailable("The server is starting.")
+            if self._catalog.can_load and not self._router.leaving:
+                return {"status": "ok"}
+            return await health.handler(call)
+
+        return replace(health, handler=handler)
+
+
+def _over(defaults: Options, model: str, text: str | None) -> Options:
+    try:
+        own = parse_defaults(text)
+    except SetupError as error:
+        raise SetupError(f"models.{model}: {error.message}") from None
+    blank = msgspec.structs.asdict(Options())
+    given = {name: value for name, value in msgspec.structs.asdict(own).items() if value != blank[name]}
+    return msgspec.structs.replace(defaults, **given)

@@ -11,6 +11,6 @@ from baton.workers import Context
 def run(config: EngineConfig, context: Context) -> None:
     if config.threads is None and context.sharers > 1:
         config = replace(config, threads=max(1, usable_threads() // context.sharers))
-    if config.device == "cpu":
-        config = replace(config, memory_shares=context.sharers)
+    if not context.address.startswith("ipc://"):  # on Ray, where each has a GPU of its own
+        config = replace(config, memory_shares=context.sharers if config.device == "cpu" else 1)
     run_engine(config, context)

@@ -75,6 +75,12 @@ class Overloaded(BatonError):
     code, status = "overloaded", 429
 
 
+class RateLimited(Overloaded):
+    """A key is past one of its limits."""
+
+    code = "rate_limit_exceeded"
+
+
 class Unavailable(BatonError):
     """Nothing can serve the request now."""
 

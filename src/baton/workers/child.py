@@ -9,14 +9,19 @@ import socket
 import sys
 import threading
 from multiprocessing.connection import Connection as Pipe
+from pathlib import Path
 
+from baton.workers import metrics
 from baton.workers.context import Context
-from baton.workers.local import REPORTS, STOP, Orders
+from baton.workers.local import PARENTS_SIGNALS, REPORTS, STOP, Orders
 from baton.workers.logs import configure_logging
 from baton.workers.orphans import signal_when_orphaned
 
 
 def main() -> None:
+    for number in PARENTS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
     name, reader, writer = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     incoming, outgoing = Pipe(reader, writable=False), Pipe(writer, readable=False)
     try:
@@ -29,6 +34,8 @@ def main() -> None:
         signal_when_orphaned(signal.SIGKILL)  # ends even a child that is stopped or holds the GIL
     sys.path[:] = orders.path
     configure_logging(name)
+    if folder := os.environ.get(metrics.VARIABLE):
+        metrics.share_metrics(Path(folder))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # a user's `print` shows at once, also in a file
     sending = threading.Lock()

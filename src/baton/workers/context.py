@@ -14,6 +14,8 @@ from baton.wire import Boxed
 
 log = logging.getLogger(__name__)
 
+OUT_OF_MEMORY = "there is not enough memory"  # how every such failure begins
+
 
 class Report(Struct, array_like=True):
     """A worker's state, as it tells its supervisor."""

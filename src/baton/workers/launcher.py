@@ -17,6 +17,7 @@ class Worker:
     target: str
     config: object = None  # pickled
     restart: bool = True
+    optional: bool = False  # `wait_ready` does not wait for it, and `Supervisor.failure` tells if it cannot start
     stall_timeout: float | None = 60  # it is killed if it has been ready, but has not beaten, for this long
     on_ray: bool = False  # if the supervisor has a cluster
     cpus: float = 0  # to reserve on Ray

@@ -18,6 +18,8 @@ from baton.workers.context import Report
 from baton.workers.folder import PrivateFolder
 from baton.workers.launcher import Launcher, Place, Process, Worker
 
+# A terminal sends these to the whole group, and the parent acts on them. A child has them blocked until it ignores them.
+PARENTS_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 ASK, STOP = b"ask", b"stop"
 REPORTS = Codec[Report](Report, inline_bytes=sys.maxsize)
 
@@ -36,17 +38,16 @@ class Orders(NamedTuple):
 
 class LocalLauncher(Launcher):
     def __init__(self) -> None:
-        self._folder = PrivateFolder()
-        self.folder = self._folder.path
+        self.folder = PrivateFolder()
 
     def place(self, workers: Sequence[Worker]) -> list[Place]:
-        return [Place(f"ipc://{self.folder / worker.name}", "127.0.0.1", len(workers)) for worker in workers]
+        return [Place(f"ipc://{self.folder.path / worker.name}", "127.0.0.1", len(workers)) for worker in workers]
 
     def launch(self, worker: Worker, place: Place, restarts: int) -> Process:
         return _Child(worker, place, restarts)
 
     def close(self) -> None:
-        self._folder.close()
+        self.folder.close()
 
 
 class _Child(Process):
@@ -58,6 +59,7 @@ class _Child(Process):
         orders = Orders(worker.target, pickle.dumps(worker.config), sys.path, place, restarts, sockets, lasting)
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         self._orders, self._reports = Pipe(our_output, readable=False), Pipe(our_input, writable=False)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "baton.workers", worker.name, str(their_input), str(their_output)],
@@ -66,6 +68,7 @@ class _Child(Process):
                 env={**os.environ, **worker.env},
             )
         finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(their_input)
             os.close(their_output)
         self._asked = False

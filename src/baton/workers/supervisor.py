@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 from baton.request.errors import SetupError
 from baton.workers.launcher import Launcher, Place, Process, Worker
@@ -20,6 +21,18 @@ _TICK = 0.25
 _SILENCE_LIMIT = 10.0  # for a process that does not even answer; its `stall_timeout`, if that is shorter
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _SETTLED = 30.0  # a worker that has been ready for this long starts its back-off afresh
+
+
+class Companion(Protocol):
+    """Other work of the command's process, done inside `Supervisor.poll`."""
+
+    @property
+    def descriptors(self) -> Sequence[int]: ...
+
+    def due(self) -> float:
+        """The `time.monotonic()` at which it has something to do even if no descriptor turns readable."""
+
+    def act(self) -> None: ...
 
 
 @dataclass
@@ -48,6 +61,8 @@ class _Post:
     restarts: int = 0
     delay: float = _FIRST_DELAY
     start_at: float = 0.0  # infinite once it is not to start again
+    failure: str | None = None  # why an optional worker could not start
+    kill_at: float = math.inf  # finite once it is dismissed
 
 
 class Supervisor:
@@ -69,7 +84,12 @@ class Supervisor:
         self._posts: dict[str, _Post] = {}
         self._clock, self._polled_at, self._ask_at = 0.0, time.monotonic(), 0.0
         self._signals = 0
-        self.folder = self._local.folder  # private, and removed at the end
+        self.folder = self._local.folder.path  # private, and removed at the end
+        self.companion: Companion | None = None
+
+    def subfolder(self, name: str) -> Path:
+        """Like `folder`, it is made again if something removes it."""
+        return self._local.folder.subfolder(name)
 
     def start(self, workers: Sequence[Worker]) -> dict[str, str]:
         """Start the workers without waiting, and return each one's `Context.address` by name."""
@@ -84,11 +104,29 @@ class Supervisor:
 
     def wait_ready(self) -> dict[str, Any]:
         """What each worker passed to `Context.ready`, by name. Raises `SetupError` if one ends before that."""
-        while not all(post.proven for post in self._posts.values()):
+        while not all(post.proven or post.worker.optional for post in self._posts.values()):
             if self._signals:
                 raise KeyboardInterrupt
             self.poll()
         return {name: post.info for name, post in self._posts.items()}
+
+    def info(self, name: str) -> Any:
+        """What the worker last passed to `Context.ready`, or None if it has never been ready."""
+        return self._posts[name].info
+
+    def failure(self, name: str) -> str | None:
+        """Why an optional worker ended before it was ever ready."""
+        return self._posts[name].failure
+
+    def dismiss(self, names: Collection[str], timeout: float = 10) -> None:
+        """As `stop`, without waiting. Once a worker is gone it is forgotten, and its name can be used again."""
+        for post in (self._posts[name] for name in names):
+            post.start_at, post.kill_at = math.inf, self._clock + timeout
+            if post.life:
+                self._ask_to_stop(post.life)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._posts
 
     def catch_signals(self) -> None:
         """From now on SIGTERM or SIGINT ends `wait_ready` or `run`, and a second one ends the patience of `stop`."""
@@ -106,6 +144,8 @@ class Supervisor:
 
     def stop(self, names: Collection[str] | None = None, timeout: float = 10) -> None:
         """Ask these workers, or all, to finish. Those that are not gone after `timeout` seconds are killed."""
+        if names is None:
+            self.companion = None  # which might start more
         posts = [post for name, post in self._posts.items() if names is None or name in names]
         deadline = time.monotonic() + timeout
         for post in posts:
@@ -126,18 +166,26 @@ class Supervisor:
         for post in self._posts.values():
             for descriptor in post.life.process.descriptors if post.life else ():
                 poller.register(descriptor, select.POLLIN)
+        if self.companion:
+            for descriptor in self.companion.descriptors:
+                poller.register(descriptor, select.POLLIN)
+            timeout = max(0.0, min(timeout, self.companion.due() - time.monotonic()))
         poller.poll(min(timeout, _TICK) * 1000)
         # Time in which this process did not run (Ctrl-Z, a suspended laptop) is not held against the workers.
         now = time.monotonic()
         self._clock, self._polled_at = self._clock + min(now - self._polled_at, 1.0), now
         if ask := self._clock >= self._ask_at:
             self._ask_at = self._clock + _TICK
+            self._local.folder.keep()
         for post in self._posts.values():
             if post.life:
                 self._watch(post, post.life, ask)
             elif self._clock >= post.start_at:
                 post.restarts += 1
                 self._launch(post)
+        self._posts = {name: post for name, post in self._posts.items() if post.life or post.kill_at == math.inf}
+        if self.companion:
+            self.companion.act()
 
     def close(self) -> None:
         try:
@@ -178,11 +226,12 @@ class Supervisor:
             if report.signalled and not self._signals:
                 self._ask_to_stop(life)
         if how := life.process.ended():
-            self._bury(post, life, life.failure or f"{post.worker.name} {how}")
+            self._handle_end(post, life, life.failure or f"{post.worker.name} {how}")
         elif ask:
             life.process.ask()
             life.failure = life.failure or self._fault(post, life)
-            if life.failure:  # also one that it reported: threads that it left behind must not keep it alive
+            # Also after a failure that it reported: threads that it left behind must not keep it alive.
+            if life.failure or self._clock >= post.kill_at:
                 life.process.kill()
 
     def _fault(self, post: _Post, life: _Life) -> str | None:
@@ -197,14 +246,16 @@ class Supervisor:
             life.heard_at = self._clock
         return f"{post.worker.name} was frozen for {limit:g} s" if self._clock - life.heard_at > limit else None
 
-    def _bury(self, post: _Post, life: _Life, reason: str) -> None:
+    def _handle_end(self, post: _Post, life: _Life, reason: str) -> None:
         post.life = None
         if self._signals and life.failure is None:  # a signal to the whole group reached it too
             post.start_at = math.inf
         if post.start_at == math.inf:
             return
         if not post.proven:
-            post.start_at = math.inf
+            post.start_at, post.failure = math.inf, reason
+            if post.worker.optional:
+                return
             raise SetupError(reason)
         if post.worker.restart:
             if life.ready_at is not None and self._clock - life.ready_at > _SETTLED:
