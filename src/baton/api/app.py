@@ -98,9 +98,8 @@ class _App:
         finally:
             self._catalog.release(call.number)
             if counted:
-                self._keyring.settle(
-                    call.number, key, call.spent.prompt_tokens + call.spent.tokens if call.spent else 0
-                )
+                tokens = call.spent.prompt_tokens + call.spent.tokens if call.spent else 0
+                self._keyring.settle(call.number, key, tokens)
 
     def _find(self, call: Call) -> Endpoint:
         scope = call.http.scope

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from baton.request.errors import BatonError, SetupError
 from baton.router.addresses import normalize_url
-from baton.router.remote import CONNECT_SECONDS, describe
+from baton.router.links.http import CONNECT_SECONDS, describe
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -3,7 +3,6 @@
 import difflib
 import inspect
 import json
-import os
 import tomllib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -60,8 +59,11 @@ class ConfigFile:
     def beside(self, path: str, if_there: bool = False) -> str:
         """A relative path starts at the file's folder. With `if_there`, a name that is no such path is the hub's."""
         assert self.path
-        joined = os.path.join(self.path.parent, os.path.expanduser(path))
-        return path if if_there and not (path and os.path.exists(joined)) else os.path.normpath(joined)
+        try:
+            joined = self.path.absolute().parent / Path(path).expanduser()
+            return path if if_there and not (path and joined.exists()) else str(joined)
+        except (OSError, RuntimeError):  # it is too long, or in the home of nobody: whoever opens it says so
+            return path
 
     def _as_flag(self, name: str, value: Any) -> Any:
         """Two flags hold a small language of their own, for which TOML has tables."""

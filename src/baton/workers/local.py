@@ -18,7 +18,7 @@ from baton.workers.context import Report
 from baton.workers.folder import PrivateFolder
 from baton.workers.launcher import Launcher, Place, Process, Worker
 
-# A terminal sends these to the whole group, and the parent acts on them. A child has them blocked until it ignores them.
+# A terminal sends these to the whole group, and the parent acts on them. A child starts with them blocked.
 PARENTS_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 ASK, STOP = b"ask", b"stop"
 REPORTS = Codec[Report](Report, inline_bytes=sys.maxsize)

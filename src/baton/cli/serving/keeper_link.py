@@ -98,8 +98,7 @@ class KeptCatalog(Catalog):
     @property
     def can_load(self) -> bool:
         """Whether a request could be served though no engine runs."""
-        models = self._link.standing.models
-        return any(not (entry.stays or models[name].failure) for name, entry in self.entries.items())
+        return not all(entry.stays for entry in self.entries.values())
 
     async def hold(self, call_number: int, model: str) -> None:
         if (entry := self.entries.get(model)) is None:
