@@ -1,5 +1,6 @@
 """The queue joined to real engines: filling it, and sending weights back."""
 
+import contextlib
 import json
 import re
 import runpy
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from baton.request.errors import BatonError, InvalidRequest, SetupError, Unauthorized
+from baton.request.errors import BatonError, Conflict, InvalidRequest, SetupError, Unauthorized
 from baton.rollouts import Engines, connect, fill
 from tests.rollouts.support import address, queue_server
 from tests.support.models import tiny_llama, tiny_llama_arrays, write_tiny_llama
@@ -152,6 +153,109 @@ def test_running_requests_finish_first_and_paused_ones_wait_for_new_weights(queu
         engines.resume()
     assert len(queue.get("before")["response_ids"][0]) == 1500
     assert [queue.get(name)["weight_version"].tolist() for name in ("before", "after")] == [[old], [new]]
+
+
+def test_guides_and_a_lines_own_tools_and_settings_apply(queue, server):
+    messages, parameters = (
+        [{"role": "user", "content": "Hi"}],
+        {"type": "object", "properties": {"ok": {"type": "boolean"}}},
+    )
+    tools = [
+        {"type": "function", "function": {"name": "act", "parameters": parameters | {"additionalProperties": False}}}
+    ]
+    lines = [
+        "plain",
+        {"messages": messages, "response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [41]}}}},
+        {"prompt": "short", "max_tokens": 1, "answer": 3},
+        {
+            "messages": messages,
+            "tools": tools,
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+            "response_format": {"type": "text"},
+        },
+    ]
+    fill(queue, "p", lines, engines=server.url, regex="[0-9]{4}", max_tokens=200, concurrency=1)
+    rows = queue.get("p")
+    assert re.fullmatch("[0-9]{4}", rows["text"][0]) and json.loads(rows["text"][1]) == 41
+    assert len(rows["response_ids"][2]) == 1 and rows["extra"] == [{}, {}, {"answer": 3}, {}]
+    assert rows["prompt_ids"][3].tolist() == server.call("/tokenize", lines[3])[1]["tokens"]
+    assert [[call["name"] for call in calls] for calls in rows["tool_calls"]] == [[], [], [], ["act"]]
+
+
+def test_a_run_does_not_go_on_with_other_settings_or_older_weights_unless_told_to(queue, server, tmp_path):
+    engines, prompts = Engines(server.url, KEY), [f"prompt {number}" for number in range(5)]
+
+    def run(count, **settings):
+        return fill(queue, "p", prompts[:count], engines=server.url, **{"max_tokens": 2} | settings)
+
+    def serve(seed, version):
+        engines.update_weights(tiny_llama_arrays(seed), version=version)
+
+    serve(0, 107)
+    run(1)
+    queue.clear("p", queue.get("p").rows)  # consumed, and the queue saved and loaded: it still knows
+    queue.save(tmp_path / "snapshot"), queue.clear("p"), queue.load(tmp_path / "snapshot")
+    with pytest.raises(Conflict, match=r"other settings: max_tokens was 2 and is 3, top_p was unset and is 0\.5"):
+        run(2, max_tokens=3, top_p=0.5)
+    assert run(2, temperature=1.0, top_k=0, stop=[]) == (2, 1, 1)  # the defaults, as the command spells them out
+    serve(1, 100)
+    with pytest.raises(
+        Conflict, match="samples of weight version 107, and the engines now serve the older version 100"
+    ):
+        run(3)
+    serve(1, 107)
+    with pytest.raises(Conflict, match="other weights or kernels as version 107"):
+        run(3)
+    serve(1, 108)
+    assert run(3) == (3, 2, 1)
+    serve(1, 100)
+    assert run(4, allow_mixed=True, max_tokens=3) == (4, 3, 1)
+    assert queue.get("p")["weight_version"].tolist() == [107, 108, 100]
+
+
+def test_a_sample_that_new_weights_cut_in_two_is_made_again(queue, server):
+    engines, long = Engines(server.url, KEY), {"engines": server.url, "max_tokens": 3000, "ignore_eos": True}
+    with ThreadPoolExecutor() as pool:
+        filling = pool.submit(fill, queue, "cut", ["long"], **long)
+        wait_for(lambda: server.metric("baton_requests_running") or filling.done())
+        engines.pause("keep")
+        cut, new = server.metric("baton_requests_running"), engines.update_weights(tiny_llama_arrays(5), mode="keep")
+        engines.resume()
+    if not cut:
+        pytest.skip("the sample had ended before the pause")
+    fill(queue, "whole", ["long"], **long)
+    assert queue.get("cut")["weight_version"].tolist() == [new]
+    np.testing.assert_array_equal(queue.get("cut")["logprobs"], queue.get("whole")["logprobs"])
+
+
+def test_a_run_waits_through_a_servers_restart_but_not_for_older_weights():
+    serve, env = ("serve", tiny_llama(), "--threads", 1, "--kv-tokens", 4096), {"BATON_CLUSTER_KEY": KEY}
+    with queue_server("--capacity", 1000) as small, connect(address(small)) as queue, ThreadPoolExecutor() as pool:
+
+        def consume():
+            with queue.take("p", "t", ["group", "weight_version"], 1, timeout=120) as batch:
+                queue.clear("p", batch.rows)
+                return int(batch["group"][0]), int(batch["weight_version"][0])
+
+        with running(*serve, env=env) as first:  # the capacity holds the run to the pace of `consume`
+            filling = pool.submit(fill, queue, "p", ["x"] * 12, engines=first.url, max_tokens=2, concurrency=1)
+            seen = [consume()]
+        with running(*serve, env=env, port=first.port) as second:
+            seen += [consume() for _ in range(3)]
+            Engines(second.url, KEY).update_weights(tiny_llama_arrays(1), version=7)
+            while seen[-1][1] != 7:
+                seen.append(consume())
+        with running(*serve, port=first.port):
+            while not filling.done():
+                with (
+                    contextlib.suppress(TimeoutError),
+                    queue.take("p", "t", ["weight_version"], 1, timeout=0.1) as batch,
+                ):
+                    assert batch["weight_version"].tolist() == [7]
+                    queue.clear("p", batch.rows)
+        assert [group for group, _ in seen] == list(range(len(seen)))
+        assert "weight version 7, and the engines now serve the older version 0" in str(filling.exception())
 
 
 def test_control_needs_the_key(server, monkeypatch):

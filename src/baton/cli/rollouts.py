@@ -91,7 +91,9 @@ def serve(
 
 @app.command()
 def fill(
-    prompts: Annotated[Path, typer.Argument(help='JSON Lines of {"prompt": ...} or {"messages": [...]}.')],
+    prompts: Annotated[
+        Path, typer.Argument(help='JSON Lines, or a JSON array, of {"prompt": ...} or {"messages": [...]}.')
+    ],
     partition: Annotated[str, flag("Queue", "Where the rows go.")],
     to: Annotated[str, flag("Queue", "The queue's address.")] = "tcp://127.0.0.1:7000",
     trusted_network: TrustedNetwork = False,
@@ -108,6 +110,16 @@ def fill(
     top_p: Annotated[float, flag("Sampling", "1 keeps all.")] = 1.0,
     top_k: Annotated[int, flag("Sampling", "0 keeps all.")] = 0,
     stop: Annotated[list[str] | None, flag("Sampling", "End a response at this text. Repeatable.")] = None,
+    processed_logprobs: Annotated[
+        bool, flag("Sampling", "Store logprobs after temperature and filters, not raw ones.", "--processed-logprobs")
+    ] = False,
+    json_schema: Annotated[Path | None, flag("Guide", "Responses follow the JSON Schema in this file.")] = None,
+    regex: Annotated[str | None, flag("Guide", "Responses match this regular expression.")] = None,
+    grammar: Annotated[Path | None, flag("Guide", "Responses follow the grammar in this file.")] = None,
+    choice: Annotated[list[str] | None, flag("Guide", "A response is one of these texts. Repeatable.")] = None,
+    allow_mixed: Annotated[
+        bool, flag("Queue", "Go on with older weights or other settings than the partition has.", "--allow-mixed")
+    ] = False,
 ) -> None:
     """Generate samples into a partition. After an interruption, run it again: it goes on where it was.
 
@@ -151,10 +163,26 @@ def fill(
             top_p=top_p,
             top_k=top_k,
             stop=stop,
+            processed_logprobs=processed_logprobs,
+            json_schema=json_schema and _read_text(json_schema),
+            regex=regex,
+            grammar=grammar and _read_text(grammar),
+            choice=choice or None,
+            allow_mixed=allow_mixed,
         )
     print(
         f"Put {filled.added * n} rows of {filled.added} prompts in {partition!r}; {filled.skipped} were there already"
     )
+
+
+def _read_text(path: Path) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', 'save it as UTF-8')}") from None
+    if not text.strip():
+        raise SetupError(f"{path} is empty")
+    return text
 
 
 def _free_port() -> int:

@@ -79,6 +79,7 @@ class PartitionState(Struct, frozen=True):
     keys: dict[str, int]
     tokens: dict[str, list[int]]
     consumed: dict[str, list[int]]  # by task
+    notes: dict[str, str] = {}  # by token
 
 
 class Cells(Struct, frozen=True):
@@ -119,6 +120,7 @@ class Reserve(QueueMessage, frozen=True):
     groups: list[Label] | None = None
     token: str | None = None
     timeout: Seconds | None = None
+    note: str | None = None  # kept with the token
 
 
 class Restore(QueueMessage, frozen=True):
@@ -289,7 +291,7 @@ class Pinned(QueueMessage, frozen=True):
 
 
 class PutTokens(QueueMessage, frozen=True):
-    tokens: list[str]
+    tokens: dict[str, str | None]  # with their notes
 
 
 class QueueStatus(QueueMessage, frozen=True):

@@ -52,17 +52,23 @@ class QueueSession:
         A key that is new makes a row. A put whose `token` the partition has seen stores nothing, and returns the
         first one's rows. `timeout` bounds the wait for room.
         """
+        return await self._put(data, m.Reserve(partition, [], _numbers(rows), _names(keys), None, token, timeout))
+
+    async def put_with_note(self, partition: str, data: Mapping[str, Any], token: str, note: str) -> None:
+        await self._put(data, m.Reserve(partition, [], token=token, note=note))
+
+    async def _put(self, data: Mapping[str, Any], request: m.Reserve) -> list[int]:
         packed = columns.pack(data)
         described = [column for column, _ in packed]
-        labelled = rows is None and any(column.field == "group" for column in described)
+        labelled = request.rows is None and any(column.field == "group" for column in described)
         groups = columns.labels(data["group"]) if labelled else None
-        request = _checked(m.Reserve(partition, described, _numbers(rows), _names(keys), groups, token, timeout))
-        retries = Retries(timeout)
+        request = _checked(msgspec.structs.replace(request, columns=described, groups=groups))
+        retries = Retries(request.timeout)
         while True:
             try:
                 return await self._try_put(request, [data for _, data in packed])
             except (NotStored, UnitLost, Conflict) as error:
-                if isinstance(error, Conflict) and token is None:  # only a token tells whether it was stored
+                if isinstance(error, Conflict) and request.token is None:  # only a token tells whether it was stored
                     raise
                 await retries.after(error, self._ledger.durable)
 
@@ -134,7 +140,11 @@ class QueueSession:
 
     async def tokens(self, partition: str) -> set[str]:
         """The tokens of the partition's puts, also of those whose rows have been cleared."""
-        return set((await self._ledger.call(_checked(m.ListTokens(partition)), m.PutTokens)).tokens)
+        return set(await self.notes(partition))
+
+    async def notes(self, partition: str) -> dict[str, str | None]:
+        """By token."""
+        return (await self._ledger.call(_checked(m.ListTokens(partition)), m.PutTokens)).tokens
 
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole queue, as it is at one moment, to a file on this machine. Others need not stop."""

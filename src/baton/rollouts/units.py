@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from baton.rollouts.channel import QueueChannel
 from baton.rollouts.heap import Buffers
 from baton.rollouts.messages import AWAY, Bytes, CellRun, Confirmed, Piece, Placement, ReadSpans, SpanData, WritePieces
+from baton.rollouts.together import gather_or_cancel
 from baton.wire import PeerLost, Transport
 
 _MESSAGE_BYTES = 4 << 20  # measured: smaller messages cost more Python, and much larger ones leave the cache
@@ -73,12 +74,7 @@ class Units:
         if len(jobs) == 1:
             await work(*jobs[0])
             return
-        tasks = [asyncio.create_task(work(*job)) for job in jobs]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await gather_or_cancel(work(*job) for job in jobs)
 
     async def _channel(self, unit: str) -> QueueChannel:
         if unit == AWAY:

@@ -74,6 +74,7 @@ class RowsPut(Struct, frozen=True, array_like=True, tag="put"):
     keys: list[str] | None
     groups: list[Label] | None
     token: str | None
+    note: str | None = None
 
 
 class SnapshotLoaded(Struct, frozen=True, array_like=True, tag="load"):

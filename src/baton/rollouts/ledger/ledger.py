@@ -1,5 +1,6 @@
 """The ledger's operations. One that must wait returns None, and its caller tries again after a change."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import count
@@ -218,8 +219,9 @@ class Ledger:
         for partition in self._partitions.values():
             partition.note_losses()
 
-    def tokens(self, partition: str) -> list[str]:
-        return list(self._view(partition).tokens)
+    def tokens(self, name: str) -> dict[str, str | None]:
+        partition = self._view(name)
+        return {token: partition.notes.get(token) for token in partition.tokens}
 
     def status(self) -> QueueStatus:
         partitions = {name: partition.status() for name, partition in self._partitions.items()}
@@ -289,7 +291,7 @@ class Ledger:
             return tokens[put.token]
         by_field = {column.field: own for column, own in zip(put.columns, cells, strict=True)}
         blocks = {field: self._blocks_to_store(own) for field, own in by_field.items()}
-        change = c.RowsPut(number, put.partition, blocks, put.rows, put.keys, put.groups, put.token)
+        change = c.RowsPut(number, put.partition, blocks, put.rows, put.keys, put.groups, put.token, put.note)
         rows = self._apply_put(change, by_field)
         del self._holds[number]
         self._note(change)
@@ -323,6 +325,8 @@ class Ledger:
             partition.set_cells(field, rows, own)
         if put.token is not None:
             partition.tokens[put.token] = rows
+            if put.note is not None:
+                partition.notes[put.token] = sys.intern(put.note)  # most are alike
         return rows
 
     def _apply_load(self, load: c.SnapshotLoaded, cells: list[list[int]]) -> None:

@@ -1,5 +1,6 @@
 """One partition's table: its rows, their keys and groups, and which cells are ready."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -28,6 +29,7 @@ class Partition:
         self.fields: dict[str, FieldCells] = {}
         self.tasks: dict[str, TaskProgress] = {}
         self.tokens: dict[str, list[int]] = {}  # they outlive their rows, so that a late retry stores nothing
+        self.notes: dict[str, str] = {}  # by token
         self.row_of: dict[str, int] = {}
         self._key_of: dict[int, str] = {}
         self._space = space
@@ -159,7 +161,13 @@ class Partition:
         """Leased rows are saved as not yet taken."""
         consumed = {name: list(task.consumed(self._rows)) for name, task in self.tasks.items()}
         return PartitionState(
-            self.name, self.next_row, dict(self._members), dict(self.row_of), dict(self.tokens), consumed
+            self.name,
+            self.next_row,
+            dict(self._members),
+            dict(self.row_of),
+            dict(self.tokens),
+            consumed,
+            dict(self.notes),
         )
 
     def restore(self, state: PartitionState) -> None:
@@ -168,6 +176,7 @@ class Partition:
             self._add_member(row, label, place)
         self._rows = RowSet(state.members)
         self.row_of, self.tokens = dict(state.keys), dict(state.tokens)
+        self.notes = {token: sys.intern(note) for token, note in state.notes.items()}
         self._key_of = {row: key for key, row in state.keys.items()}
         for name, rows in state.consumed.items():
             self.task(name).open.discard(RowSet(rows))

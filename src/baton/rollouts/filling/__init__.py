@@ -1,0 +1,1 @@
+"""The parts of `fill`: prompt files, each prompt's settings, and the guard against mixing weights."""
