@@ -11,8 +11,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import anthropic
 import openai
 import uvloop
+from msgspec.structs import replace
 
 from baton.api.app import create_app
 from baton.api.endpoint import Endpoint
@@ -22,6 +24,7 @@ from baton.checkpoints import read_text_files
 from baton.request.commands import EngineInfo
 from baton.request.events import Event, Logprob, Started, Tokens
 from baton.request.generation import Request
+from baton.router import RouterSettings
 from baton.text.tokenizer import Tokenizer
 from tests.support.models import EOS_ID, TOKENS, tiny_llama
 
@@ -60,8 +63,14 @@ class Site:
         connection.sendall(first_bytes)
         return connection
 
-    def client(self) -> openai.OpenAI:
-        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="none", max_retries=0)
+    def client(self, key: str = "none", strict: bool = False) -> openai.OpenAI:
+        """A `strict` one refuses replies that do not fit its types."""
+        url = f"http://127.0.0.1:{self.port}/v1"
+        return openai.OpenAI(base_url=url, api_key=key, max_retries=0, _strict_response_validation=strict)
+
+    def anthropic(self, key: str = "none") -> anthropic.Anthropic:
+        url = f"http://127.0.0.1:{self.port}"
+        return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
 
 
 @contextlib.contextmanager
@@ -84,6 +93,7 @@ class ScriptedRouter:
     """For what no real model does on demand. `script` gets a call's requests and yields lists of events."""
 
     healthy = True
+    settings = RouterSettings()
     script: Callable[[Sequence[Request]], AsyncIterator[list[Event]]]
 
     def __init__(self, *names: str) -> None:
@@ -93,6 +103,9 @@ class ScriptedRouter:
     def generate(self, requests: Sequence[Request], lease: str | None = None) -> "ScriptedGeneration":
         self.generations.append(ScriptedGeneration(requests, self.script(requests)))
         return self.generations[-1]
+
+    def last_prompt(self) -> str:
+        return Tokenizer.load(tiny_llama()).decode(self.generations[-1].requests[0].prompt, skip_special=False)
 
     async def metrics(self) -> list[Any]:
         return []
@@ -124,7 +137,8 @@ def says(text, seed=0, finish="stop"):
     async def script(requests):
         draw = random.Random(seed)
         for request in reversed(requests):
-            yield [started(request)]
+            prompt_scores = [Logprob(-1.0, [])] * (len(request.prompt) - 1) if request.prompt_logprobs else None
+            yield [replace(started(request), prompt_logprobs=prompt_scores)]
             ids = spoken
             while ids:
                 size = draw.choice([1, 1, 2, 5, 60])
@@ -133,6 +147,24 @@ def says(text, seed=0, finish="stop"):
                 yield [Tokens(request.id, run, scores, None if ids else finish)]
 
     return script
+
+
+def spelled(*calls):
+    """Calls as the tiny model's template has them written."""
+    return "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>' for name, text in calls)
+
+
+def thinker(*names):
+    """A router whose models' templates know of reasoning, and print it."""
+    router = ScriptedRouter(*names)
+    for info in router.models.values():
+        thought = "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+        content = "{{ message['content'] }}"
+        files = info.files | {
+            "chat_template.jinja": info.files["chat_template.jinja"].replace(content, thought + content)
+        }
+        router.models[info.model] = replace(info, files=files, context=4096, kv_tokens=4096)
+    return router
 
 
 def engine_info(model: str) -> EngineInfo:

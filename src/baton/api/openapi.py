@@ -35,7 +35,7 @@ def _describe(endpoints: Sequence[Endpoint], settings: HttpSettings) -> dict[str
     paths: dict[str, dict[str, Any]] = {}
     for endpoint in endpoints:
         operation = _operation(endpoint, schema_of)
-        if endpoint.access == "cluster" or (endpoint.access == "api" and settings.api_key):
+        if endpoint.access == "cluster" or (endpoint.access == "api" and (settings.api_key or settings.keys)):
             operation["security"] = [{f"{endpoint.access}_key": []}]
         paths.setdefault(compile_path(endpoint.path)[1], {}).setdefault(endpoint.method.lower(), operation)
     bearer = {"type": "http", "scheme": "bearer"}

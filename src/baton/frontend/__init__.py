@@ -7,6 +7,7 @@ from baton.frontend.guided import GuidedOptions
 from baton.frontend.options import Options, parse_defaults
 from baton.frontend.prompts import Conversation, Prompt
 from baton.frontend.run import Run
+from baton.frontend.vectors import VectorPrompt, VectorPrompts, VectorRun
 from baton.text.tools import CallArguments, CallStarted, Content, Reasoning
 
 __all__ = [
@@ -24,5 +25,8 @@ __all__ = [
     "Run",
     "ToolCall",
     "Update",
+    "VectorPrompt",
+    "VectorPrompts",
+    "VectorRun",
     "parse_defaults",
 ]

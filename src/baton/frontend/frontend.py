@@ -29,6 +29,8 @@ from baton.router import Router
 from baton.text.detokenizer import Detokenizer
 from baton.text.tokenizer import Tokenizer
 
+MAX_TOKENIZED = 2_000_000  # characters or ids; the tokenizer needs about a hundred bytes for each
+
 _INLINE_CHARACTERS = 2000  # about a millisecond of tokenizing; more goes to a thread, so that streams flow on
 _CHARACTERS_A_TOKEN = 8  # twice what prose has, so a prompt that fits is nearly always tokenized once
 _CUT_TOKENS = 64  # more than cutting a text can add to the count of its tokens
@@ -171,7 +173,7 @@ class Frontend:
             cache_salt=hashlib.sha256(repr(salted).encode()).hexdigest() if any(salted) else "",
             priority=options.priority,
             client=self._client,
-            user=str(options.user)[:_USER_CHARACTERS],
+            user=str(options.user or "")[:_USER_CHARACTERS],
         )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -181,6 +183,12 @@ class Frontend:
             if bos and text.startswith(bos) and not text.startswith(bos * 2):
                 del token_ids[0]  # a client that renders the template itself has written the BOS already
         return token_ids
+
+    def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
+        """Also what does not fit the context."""
+        field, text = ("prompt", source) if isinstance(source, str) else ("messages", self.renderer.render(source)[0])
+        check_count(field, len(text), MAX_TOKENIZED, "characters")
+        return self.encode(text, add_special_tokens)
 
     def detokenizer(self, skip_special: bool) -> Detokenizer:
         return Detokenizer(self.tokenizer, self.tokenizer.special_ids if skip_special else ())

@@ -60,7 +60,7 @@ class CommonOptions(msgspec.Struct, kw_only=True):
     processed_logprobs: bool = False  # after penalties, the guide, temperature and filters
     cache_salt: str = ""
     priority: int = 0  # lower goes first
-    user: str | int = ""
+    user: str | int | None = None
 
 
 class Options(CommonOptions, kw_only=True, forbid_unknown_fields=True):

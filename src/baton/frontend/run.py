@@ -39,6 +39,9 @@ class Times:
     def advance(self, now: float) -> None:
         self.reply_seconds = now - (self._started or now)
 
+    def all_was_prompt(self, now: float) -> None:
+        self.prompt_seconds = max(now - self._submitted - self.queue_seconds, 0.0)
+
 
 class Run:
     """Iterate over it for lists of the updates that are ready, or `collect` it. Either raises `BatonError`.
@@ -49,7 +52,7 @@ class Run:
     def __init__(
         self, model: str, requests: Sequence[Request], choices: Mapping[str, Choice], submit: Callable[[], Generation]
     ) -> None:
-        self.model = model
+        self.model, self.requests = model, requests
         self.choices = list(choices.values())
         self.times = Times()
         self.weight_versions: set[int] = set()  # of all the engines that have worked on it so far

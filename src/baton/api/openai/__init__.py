@@ -1,14 +1,17 @@
-"""The OpenAI API over a set of front ends, with the routes that vLLM's clients also expect."""
+"""The OpenAI API, with the routes that vLLM's clients also expect. `llm_endpoints` adds the other dialects'."""
 
 from functools import partial
 
+from baton.api.anthropic import anthropic_endpoints
 from baton.api.endpoint import Endpoint
 from baton.api.metrics import metrics_endpoint
 from baton.api.openai import bodies, replies
 from baton.api.openai.chat import chat
 from baton.api.openai.completions import complete
 from baton.api.openai.models import describe_model, health, list_models
+from baton.api.openai.responses import responses_endpoints
 from baton.api.openai.tokens import detokenize, tokenize, tokenizer_info
+from baton.api.retrieval import retrieval_endpoints
 from baton.frontend import Frontends
 
 
@@ -31,6 +34,9 @@ def llm_endpoints(frontends: Frontends) -> list[Endpoint]:
             partial(complete, frontends),
             summary="The same as /v1/completions, at the address that older clients use",
         ),
+        *responses_endpoints(frontends),
+        *anthropic_endpoints(frontends),
+        *retrieval_endpoints(frontends),
         Endpoint("GET", "/v1/models", partial(list_models, frontends), summary="List models", reply=replies.ModelList),
         Endpoint(
             "GET",

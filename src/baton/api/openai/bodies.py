@@ -45,14 +45,14 @@ class ChatBody(GenerationBody, kw_only=True):
     add_special_tokens: bool = False
 
     def conversation(self, guide: GuideSource | None = None) -> Conversation:
-        variables = {name: value for name in ("reasoning_effort", "documents") if (value := getattr(self, name))}
         return Conversation(
             messages=self.messages,
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             guide=guide,
-            template_kwargs=variables | self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort or None,
+            template_kwargs=({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,

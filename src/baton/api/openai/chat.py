@@ -2,24 +2,36 @@
 
 from collections.abc import Iterator
 
+from baton.api.dialect import frontend_for
 from baton.api.endpoint import Call
 from baton.api.openai.bodies import ChatBody
-from baton.api.openai.calls import frontend_for
 from baton.api.openai.logprobs import chat_logprobs, prompt_scores
 from baton.api.openai.replies import (
+    ChatCall,
     ChatChoice,
     ChatChunk,
     ChatChunkChoice,
     ChatCompletion,
     ChatMessage,
+    CustomCall,
     FunctionCall,
     Reply,
-    ToolCall,
 )
 from baton.api.openai.unsupported import refuse_unsupported, unsupported
 from baton.api.openai.writer import Writer, options_of
 from baton.api.responses import Stream
-from baton.frontend import CallArguments, CallStarted, Choice, Content, Frontend, Frontends, Reasoning, Run, Update
+from baton.frontend import (
+    CallArguments,
+    CallStarted,
+    Choice,
+    Content,
+    Frontend,
+    Frontends,
+    Reasoning,
+    Run,
+    ToolCall,
+    Update,
+)
 from baton.frontend.options import MAX_TOP_LOGPROBS, check_range
 from baton.request.errors import InvalidRequest
 
@@ -93,10 +105,7 @@ class _ChatWriter(Writer):
             message.reasoning = message.reasoning_content = choice.reasoning
         if choice.tool_calls:
             message.content = choice.text or None
-            message.tool_calls = [
-                ToolCall(id=call.id, type="function", function=FunctionCall(name=call.name, arguments=call.arguments))
-                for call in choice.tool_calls
-            ]
+            message.tool_calls = [_call(call, call.arguments) for call in choice.tool_calls]
         result = ChatChoice(choice.index, message, None, choice.finish_reason)
         if self._chat.logprobs:
             result.logprobs = chat_logprobs(self.names, choice.token_ids, choice.logprobs, self._chat.top_logprobs)
@@ -107,19 +116,27 @@ class _ChatWriter(Writer):
 
 def _delta(update: Update) -> ChatMessage:
     message = ChatMessage()
-    calls: dict[int, ToolCall] = {}  # one entry a call: clients take two in one delta for two calls
+    begun, arguments = set[int](), dict[int, str]()  # one entry a call: clients take two in one delta for two calls
     for delta in update.deltas:
         match delta:
             case Content():
                 message.content = (message.content or "") + delta.text
             case Reasoning():
                 message.reasoning = message.reasoning_content = (message.reasoning or "") + delta.text
-            case CallStarted(index, name):
-                call_id, function = update.choice.tool_calls[index].id, FunctionCall(name=name, arguments="")
-                calls[index] = ToolCall(index=index, id=call_id, type="function", function=function)
+            case CallStarted():
+                begun.add(delta.index)
+                arguments[delta.index] = ""
             case CallArguments(index, text):
-                call = calls.setdefault(index, ToolCall(index=index, function=FunctionCall(arguments="")))
-                call.function.arguments += text
-    if calls:
-        message.tool_calls = list(calls.values())
+                arguments[index] = arguments.get(index, "") + text
+    if arguments:
+        calls = update.choice.tool_calls
+        message.tool_calls = [_call(calls[index], text, index, index in begun) for index, text in arguments.items()]
     return message
+
+
+def _call(call: ToolCall, text: str, index: int | None = None, is_first: bool = True) -> ChatCall:
+    call_id, name = (call.id, call.name) if is_first else (None, None)
+    if call.custom:
+        return ChatCall(index=index, id=call_id, type="custom", custom=CustomCall(name=name, input=text))
+    function = FunctionCall(name=name, arguments=text)
+    return ChatCall(index=index, id=call_id, type="function" if is_first else None, function=function)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import cast
 
+from baton.api.dialect import frontend_for
 from baton.api.endpoint import Call
 from baton.api.model_names import model_names
 from baton.api.openai.bodies import CompletionBody
-from baton.api.openai.calls import frontend_for
 from baton.api.openai.logprobs import completion_logprobs, prompt_scores
 from baton.api.openai.replies import Completion, CompletionChoice, Reply
 from baton.api.openai.unsupported import refuse_unsupported, unsupported

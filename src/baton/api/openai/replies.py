@@ -11,11 +11,16 @@ class PromptDetails(Struct):
     cached_tokens: int
 
 
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class Reply(Struct, kw_only=True):
@@ -58,11 +63,17 @@ class FunctionCall(Struct, omit_defaults=True, kw_only=True):
     arguments: str
 
 
-class ToolCall(Struct, omit_defaults=True, kw_only=True):
+class CustomCall(Struct, omit_defaults=True, kw_only=True):
+    name: str | None = None
+    input: str
+
+
+class ChatCall(Struct, omit_defaults=True, kw_only=True):
     index: int | None = None  # in a stream, where id, type and name come once
     id: str | None = None
-    type: Literal["function"] | None = None
-    function: FunctionCall
+    type: Literal["function", "custom"] | None = None
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
 
 
 class ChatMessage(Struct, kw_only=True):
@@ -73,7 +84,7 @@ class ChatMessage(Struct, kw_only=True):
     refusal: UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
     reasoning: str | UnsetType = UNSET
-    tool_calls: list[ToolCall] | UnsetType = UNSET
+    tool_calls: list[ChatCall] | UnsetType = UNSET
 
 
 class ChatChoice(Struct):
@@ -142,6 +153,7 @@ class ModelCard(Struct):
 
 class ModelList(Struct):
     data: list[ModelCard]
+    models: list[ModelCard] = []  # empty: Codex looks here for settings of its own, and complains if it is missing
     object: Literal["list"] = "list"
 
 

@@ -1,18 +1,16 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
 from baton.api.body import convert
+from baton.api.dialect import frontend_for
 from baton.api.endpoint import Call
 from baton.api.openai.bodies import ChatBody, DetokenizeBody, TokenizeBody
-from baton.api.openai.calls import frontend_for
 from baton.api.openai.logprobs import TokenNames
 from baton.api.openai.replies import Detokenized, Tokenized, TokenizerInfo
 from baton.frontend import Frontends
-from baton.frontend.frontend import in_thread_if_long
+from baton.frontend.frontend import MAX_TOKENIZED, in_thread_if_long
 from baton.frontend.options import check_count
 from baton.frontend.prompts import check_token_ids
 from baton.request.errors import InvalidRequest
-
-MAX_LENGTH = 2_000_000  # characters or ids; the tokenizer needs about a hundred bytes for each
 
 
 async def tokenize(frontends: Frontends, call: Call) -> Tokenized:
@@ -22,13 +20,9 @@ async def tokenize(frontends: Frontends, call: Call) -> Tokenized:
     frontend = await frontend_for(frontends, call, body.model)
 
     def work() -> Tokenized:
-        if body.prompt is None:
-            field, (text, _) = "messages", frontend.renderer.render(convert(call.json, ChatBody).conversation())
-        else:
-            field, text = "prompt", body.prompt
-        check_count(field, len(text), MAX_LENGTH, "characters")
-        add_special_tokens = field == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-        token_ids = frontend.encode(text, add_special_tokens)
+        source = convert(call.json, ChatBody).conversation() if body.prompt is None else body.prompt
+        add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
+        token_ids = frontend.tokenize(source, add_special_tokens)
         names = list(map(TokenNames(frontend), token_ids)) if body.return_token_strs else None
         return Tokenized(token_ids, len(token_ids), frontend.info.context, names)
 
@@ -38,7 +32,7 @@ async def tokenize(frontends: Frontends, call: Call) -> Tokenized:
 async def detokenize(frontends: Frontends, call: Call) -> Detokenized:
     body: DetokenizeBody = call.body
     frontend = await frontend_for(frontends, call, body.model)
-    check_count("tokens", len(body.tokens), MAX_LENGTH, "ids")
+    check_count("tokens", len(body.tokens), MAX_TOKENIZED, "ids")
 
     def work() -> Detokenized:
         check_token_ids(body.tokens, frontend.vocab_size, "tokens")

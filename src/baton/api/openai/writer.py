@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, ClassVar
 
+from baton.api.dialect import record
 from baton.api.endpoint import Call
 from baton.api.openai.bodies import GenerationBody
-from baton.api.openai.calls import record
 from baton.api.openai.logprobs import TokenNames
-from baton.api.openai.replies import PromptDetails, Reply, Usage
+from baton.api.openai.replies import CompletionDetails, PromptDetails, Reply, Usage
 from baton.api.responses import Stream, one_line_json, server_sent_event
 from baton.frontend import Choice, Content, Frontend, Options, Run, Update
 from baton.frontend.frontend import in_thread_if_long
@@ -112,7 +112,8 @@ class Writer(ABC):
 
     def _usage(self) -> Usage:
         prompt, completion = self.run.prompt_tokens, self.run.completion_tokens
-        return Usage(prompt, completion, prompt + completion, PromptDetails(self.run.cached_tokens))
+        reasoning = CompletionDetails(sum(choice.reasoning_tokens for choice in self.run.choices))
+        return Usage(prompt, completion, prompt + completion, PromptDetails(self.run.cached_tokens), reasoning)
 
 
 def options_of(body: GenerationBody, alternatives: int | None, score_prompt: bool = False) -> Options:
