@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def usable_threads(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """Bytes that this process can still take."""
+    """Bytes that this process can still take, within its cgroups' limits and its own (ulimit)."""
     available: int = psutil.virtual_memory().available
     for folder in _cgroups(root, "memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
@@ -32,6 +33,10 @@ def usable_memory(root: Path = Path("/")) -> int:
             statistics = _words(folder / "memory.stat")
             held = dict(zip(statistics[::2], statistics[1::2], strict=False))  # file pages can be reclaimed
             available = min(available, int(limit[0]) - int(held.get("anon") or held.get("total_rss") or 0))
+    used = psutil.Process().memory_info()
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0))):
+        if (allowed := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            available = min(available, allowed - taken)
     return max(0, available)
 
 
