@@ -11,16 +11,18 @@ from safetensors.numpy import load_file
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
-def write_gguf(folder: Path, path: Path, kind: Type = Type.F32, extra=lambda writer: None) -> dict[str, np.ndarray]:
+def write_gguf(
+    folder: Path, path: Path, kind: Type = Type.F32, extra=lambda writer: None, tensors_a_part=0, fuse_qkv=False
+) -> dict[str, np.ndarray]:
     """Returns the state_dict that the file amounts to."""
     config = json.loads((folder / "config.json").read_text())
     family = config["model_type"]
-    writer = gguf.GGUFWriter(path, family)
+    writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_a_part)
     add_sizes(writer, config)
     add_vocabulary(writer, folder)
     extra(writer)
     names = gguf.get_tensor_name_map(ARCHITECTURES[family], 2)
-    rounded = {}
+    rounded, written = {}, {}
     for name, values in load_file(folder / "model.safetensors").items():
         flipped = family == "gpt2" and ".h." in name
         stored_as = kind if values.ndim == 2 else Type.F32
@@ -30,7 +32,12 @@ def write_gguf(folder: Path, path: Path, kind: Type = Type.F32, extra=lambda wri
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
             size = config["hidden_size"] // config["num_attention_heads"]
             data = data[[row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(data))]]
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=stored_as)
+        written[names.get_name(name, try_suffixes=(".weight", ".bias"))] = data, stored_as
+    for name in [name for name in written if ".attn_q." in name and fuse_qkv]:
+        pieces = [written.pop(name.replace("attn_q", f"attn_{letter}")) for letter in "qkv"]
+        written[name.replace("attn_q", "attn_qkv")] = np.concatenate([data for data, _ in pieces]), pieces[0][1]
+    for name, (data, stored_as) in written.items():
+        writer.add_tensor(name, data, raw_dtype=stored_as)
     finish(writer)
     return rounded
 

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from baton.checkpoints import open_checkpoint, read_text_files
+from baton.checkpoints.footprint import describe_weights
 from baton.checkpoints.locate import locate
 from baton.models import load_network
 from baton.request.errors import SetupError
@@ -63,14 +64,14 @@ def assert_equals_transformers(folder, kind, extra=lambda writer: None, limit=No
     [("llama", kind) for kind in (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0)]
     + [("qwen2", Type.Q8_0), ("qwen3", Type.F32), ("gpt2", Type.F16), ("gpt2", Type.Q8_0)],
 )
-def test_values_are_kept(tmp_path, caplog, family, kind):
+def test_values_are_kept(tmp_path, family, kind):
     assert_equals_transformers(save_random_model(tmp_path, family, **CONFIGS[family]), kind)
-    assert "converted" not in caplog.text
+    assert describe_weights(open_checkpoint(str(tmp_path / "model.gguf")), "none") == "as stored"
 
 
-def test_other_types_are_converted_and_the_log_says_so(tmp_path, caplog):
+def test_other_types_are_widened_and_the_banner_says_so(tmp_path):
     assert_equals_transformers(save_random_model(tmp_path, "llama", **DECODER), Type.Q5_1, limit=2e-3)
-    assert "Q5_1 are converted to Q8_0" in caplog.text
+    assert describe_weights(open_checkpoint(str(tmp_path / "model.gguf")), "none") == "Q5_1 widened to Q8_0"
 
 
 def test_yarn(tmp_path):
@@ -110,7 +111,7 @@ def assert_same_tokenizer(files, expected: Tokenizer):
 def test_real_tokenizers(tmp_path, model, pre):
     folder, original = locate(model, weights=False), read_text_files(model)
     files = text_files_with(tmp_path / "a.gguf", lambda writer: add_vocabulary(writer, folder, pre, padding=3))
-    assert_same_tokenizer(files, Tokenizer.from_str(original["tokenizer.json"]))
+    assert_same_tokenizer(files, Tokenizer.from_file(str(folder / "tokenizer.json")))
     assert files.get("chat_template.jinja") == original.get("chat_template.jinja")
     assert json.loads(files["generation_config.json"]) == {"eos_token_id": open_checkpoint(model).eos_ids}
 
@@ -157,7 +158,7 @@ def test_truncated_file(tiny_file, keep):
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
-    [(b"llama", b"mamba", "mamba"), (b"gpt-2", b"viper", "viper"), (b"1.ffn_up", b"1.ffn_xx", "layers.1.mlp.up_proj")],
+    [(b"llama", b"mamba", "mamba"), (b"gpt-2", b"viper", "viper"), (b"1.ffn_up", b"1.ffn_xx", "blk.1.ffn_xx")],
 )
 def test_unknown_parts_are_named(tiny_file, old, new, named):
     tiny_file.write_bytes(tiny_file.read_bytes().replace(old, new))

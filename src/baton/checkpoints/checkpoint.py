@@ -1,7 +1,6 @@
 """A model's settings and tensors under transformers' names, whichever format they came from."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,32 +8,53 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
+from baton.checkpoints import hashes
 from baton.checkpoints.json_files import parse
+from baton.checkpoints.progress import Progress
 from baton.checkpoints.safetensors_file import list_tensors
 from baton.checkpoints.stored import FLOATS, Stored
+from baton.checkpoints.tensor_names import text_model_tensors
 from baton.checkpoints.text_files import TextFiles
-from baton.checkpoints.weights import Quantized, Weight
+from baton.checkpoints.weights import Weight
 from baton.request.errors import SetupError
 
 T = TypeVar("T")
 
 _NOT_CONTENT = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
+_TIED, _HEAD = "tie_word_embeddings", "lm_head.weight"
+_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight", "wte.weight")
 
 
 class Checkpoint:
     def __init__(
-        self, name: str, config: dict[str, Any], tensors: Mapping[str, Stored], text: Callable[[], TextFiles]
+        self,
+        name: str,
+        config: dict[str, Any],
+        tensors: Mapping[str, Stored],
+        text: Callable[[], TextFiles],
+        modules: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = name
         self.config = config  # spelled as in config.json
         self.tensors = dict(tensors)
+        self.modules = modules or {}  # sentence-transformers' JSON files, parsed, by paths such as "modules.json"
         self._text = text
-        self._on_read: Callable[[], None] = lambda: None
-        if config.get("tie_word_embeddings") and "lm_head.weight" in tensors:  # a second name for one tensor
-            self.tensors.setdefault("model.embed_tokens.weight", self.tensors.pop("lm_head.weight"))
+        self._on_read: Callable[[Stored], object] = lambda _: None
+        if _HEAD in tensors and config.get(_TIED) is not False:
+            self._settle_head()
+
+    def _settle_head(self) -> None:
+        """As in transformers, a stored head is used even if the config ties it, unless it repeats the embeddings."""
+        is_gpt2, head = self.config.get("model_type") == "gpt2", self.tensors[_HEAD]
+        embeddings = next((self.tensors[name] for name in _EMBEDDINGS if name in self.tensors), None)
+        if self.config.get(_TIED, is_gpt2) and (embeddings is None or hashes.are_equal(head, embeddings)):
+            del self.tensors[_HEAD]
+            if embeddings is None:
+                self.tensors[_EMBEDDINGS[is_gpt2]] = head
+        else:
+            self.config = self.config | {_TIED: False}
 
     @cached_property
     def text_files(self) -> TextFiles:
@@ -51,12 +71,7 @@ class Checkpoint:
         It tells weights apart at memory speed. It is no defence against someone who crafts a collision.
         """
         config = {key: value for key, value in self.config.items() if key not in _NOT_CONTENT}
-        digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
-        for name, stored in sorted(self.tensors.items()):
-            digest.update(json.dumps([name, stored.format, stored.shape]).encode())
-            for array in stored.raw():
-                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
+        return hashes.content_hash([config, self.modules], self.tensors)
 
     def with_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> "Checkpoint":
         """This model with a trainer's whole state_dict in place of its tensors."""
@@ -69,7 +84,16 @@ class Checkpoint:
     def _with_tensors(self, tensors: Mapping[str, Stored]) -> "Checkpoint":
         config = {key: value for key, value in self.config.items() if key != "quantization_config"}
         text = self.text_files
-        return Checkpoint(self.name, config, tensors, lambda: text)
+        return Checkpoint(self.name, config, text_model_tensors("the state_dict", tensors), lambda: text, self.modules)
+
+    def check_tokenizer(self) -> None:
+        import tokenizers
+
+        source = self.text_files["tokenizer.json"]
+        try:
+            tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises plain `Exception`
+            raise SetupError(f"the tokenizer of {self.name} cannot be read: {error}") from None
 
     def settings(self, schema: type[T]) -> T:
         return parse(self.config, schema, f"the config of {self.name}")
@@ -85,39 +109,47 @@ class Checkpoint:
 
     def weight(self, name: str, *shape: int, transposed: bool = False) -> Weight:
         """`transposed` says that this architecture stores the matrix as [inputs, outputs]."""
+        weight = self._read(name, shape, transposed)
+        return _packed(weight) if isinstance(weight, np.ndarray) else weight
+
+    def experts(self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> list[Weight]:
+        """The matrices of a tensor that stacks them."""
+        stack = self._read(name, (count, outputs, inputs), transposed)
+        if isinstance(stack, np.ndarray):
+            return [_packed(matrix) for matrix in stack]
+        return [stack[start : start + outputs] for start in range(0, count * outputs, outputs)]
+
+    def vector(self, name: str, size: int) -> NDArray[np.float32]:
+        values = self.weight(name, size)
+        assert isinstance(values, np.ndarray)  # only matrices are kept quantized
+        return values.astype(np.float32)
+
+    def _read(self, name: str, shape: tuple[int, ...], transposed: bool) -> Weight:
         stored = self.tensors.get(name)
         if stored is None:
             raise SetupError(f"{self.name} lacks the tensor {name}")
         transposed = transposed and not stored.outputs_first
-        expected = shape[::-1] if transposed else shape
+        expected = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
         if stored.shape != expected:
             raise SetupError(f"{self.name}: {name} has shape {list(stored.shape)}; its config implies {list(expected)}")
         weight = stored.decode(*stored.raw())
-        self._on_read()
-        if isinstance(weight, Quantized):
+        self._on_read(stored)
+        if not isinstance(weight, np.ndarray):
             return weight
         if weight.dtype not in FLOATS:
             raise SetupError(f"{self.name}: {name} is {stored.format}; expected bfloat16, float16 or float32")
-        return np.require(weight.T if transposed else weight, requirements=["C_CONTIGUOUS", "ALIGNED"])
-
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        values = self.weight(name, size)
-        assert not isinstance(values, Quantized)  # only matrices are kept quantized
-        return values.astype(np.float32)
+        return weight.swapaxes(-1, -2) if transposed else weight
 
     @contextmanager
     def progress(self) -> Iterator[None]:
-        """Shows a bar on a terminal while tensors are read."""
-        if not (sys.stderr and sys.stderr.isatty()):
-            yield
-            return
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task, before = bar.add_task("Loading weights", total=len(self.tensors)), self._on_read
-            self._on_read = lambda: bar.advance(task)
+        """Shows how much has been read, if that takes a while."""
+        with Progress(desc="loading weights", total=sum(stored.size for stored in self.tensors.values())) as bar:
+            before, self._on_read = self._on_read, lambda stored: bar.update(stored.size)
             try:
                 yield
             finally:
                 self._on_read = before
+
+
+def _packed(array: NDArray[Any]) -> NDArray[Any]:
+    return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])

@@ -34,7 +34,7 @@ def present_gptq(model: str, quantization: Mapping[str, Any], tensors: Mapping[s
     method = str(quantization.get("quant_method", "gptq")).lower()
     packing = str(quantization.get("packing_format"))
     if method != "gptq" and (method, packing) != ("auto-round", "auto_round:auto_gptq"):
-        raise SetupError(f"{model} has the unsupported quantization {method!r}; Baton reads GPTQ and GGUF")
+        raise SetupError(f"{model} has the unsupported quantization {method!r}; Baton reads GPTQ, MXFP4 and GGUF")
     settings = parse(quantization, _Settings, f"the quantization config of {model}")
     layout = "marlin" if settings.is_marlin_format else settings.checkpoint_format or settings.format or "gptq"
     if layout not in _ZERO_OFFSETS:
@@ -72,6 +72,7 @@ def _layer(name: str, parts: dict[str, Stored], settings: _Settings, zero_offset
         raw=lambda: [array for stored in parts.values() for array in stored.raw()],
         decode=partial(_decode, name, bits, group_size, zero_offset),
         outputs_first=True,
+        files=tuple(file for stored in parts.values() for file in stored.files),
     )
 
 

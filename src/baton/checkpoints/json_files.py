@@ -23,11 +23,14 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
+    return parse(read_json_value(path), dict[str, Any], str(path))
+
+
+def read_json_value(path: Path) -> Any:
     try:
-        value = json.loads(read_text(path))  # not msgspec: Python writes Infinity into some configs
-    except ValueError as error:
+        return json.loads(read_text(path))  # not msgspec: Python writes Infinity into some configs
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
-    return parse(value, dict[str, Any], str(path))
 
 
 def parse(value: object, schema: type[T], source: str) -> T:

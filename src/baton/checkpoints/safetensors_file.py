@@ -16,6 +16,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "I32": np.dtype(np.int32),
+    "U8": np.dtype(np.uint8),
 }
 
 
@@ -40,4 +41,4 @@ def _stored(path: Path, start: int, entry: dict[str, Any]) -> Stored:
         data = map_array(path, start + begin, np.dtype(np.uint8), (end - begin,))
         return [data if dtype is None else data.view(dtype).reshape(shape)]
 
-    return Stored(shape, entry["dtype"] if dtype is None else dtype.name, raw)
+    return Stored(shape, entry["dtype"] if dtype is None else dtype.name, raw, files=(path,))

@@ -25,21 +25,28 @@ class Stored:
     raw: Callable[[], list[NDArray[Any]]]  # as the file has it
     decode: Callable[..., Weight] = np.asarray  # takes the raw arrays
     outputs_first: bool = False  # the format fixes the axes' order, whatever the architecture's habit
+    files: tuple[Path, ...] = ()  # that `raw` reads; none for an array in memory
+    block_type: str = ""  # such as "Q4_K", if it decodes to `Blocks`
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> "Stored":
         return cls(array.shape, array.dtype.name, lambda: [array])
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(array.nbytes for array in self.raw())
+
 
 def map_array(path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    """A read-only view of a file. Each has its own mapping, so dropping the array gives its pages back."""
+    """A view of a file that reads nothing until it is used. Dropping the array gives its pages back."""
     count, lead = math.prod(shape), offset % mmap.ALLOCATIONGRANULARITY
     if count == 0:
         return np.empty(shape, dtype)
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
     try:
         with path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + count * dtype.itemsize, flags, mmap.PROT_READ, offset=offset - lead)
+            size = lead + count * dtype.itemsize
+            pages = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset - lead)
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path}: {error}") from None
     return np.frombuffer(pages, dtype, count, lead).reshape(shape)

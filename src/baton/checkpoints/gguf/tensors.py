@@ -1,112 +1,80 @@
-"""A GGUF file's tensors. Floats, Q8_0 and Q4_0 keep their values, and every other type becomes Q8_0."""
+"""A GGUF file's tensor, and the steps that undo what llama.cpp's converter did to it. No step reads before its time."""
 
-import logging
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from baton.checkpoints.gguf.header import Entry, Header
+from baton.checkpoints.gguf.blocks import blocks_of, is_readable, to_floats
+from baton.checkpoints.gguf.header import Entry
 from baton.checkpoints.stored import BFLOAT16, Stored, map_array
-from baton.checkpoints.weights import Quantized, Weight
+from baton.checkpoints.weights import NATIVE_TYPES, Blocks
 from baton.request.errors import SetupError
 
-log = logging.getLogger(__name__)
-
 _FLOATS = {Type.BF16: BFLOAT16, Type.F16: np.dtype(np.float16), Type.F32: np.dtype(np.float32)}
-_KEPT = {*_FLOATS, Type.Q8_0, Type.Q4_0}
-_BLOCK = 32  # a block of Q8_0 or Q4_0 is a float16 scale and then this many values
-_ROWS_AT_ONCE = 256
 
-# What is not listed, such as rope_freqs, keeps its name.
-_DECODER_NAMES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "blk": "model.layers",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_GPT2_NAMES = {
-    "token_embd": "wte",
-    "position_embd": "wpe",
-    "output_norm": "ln_f",
-    "output": "lm_head",
-    "blk": "h",
-    "attn_norm": "ln_1",
-    "attn_qkv": "attn.c_attn",
-    "attn_output": "attn.c_proj",
-    "ffn_norm": "ln_2",
-    "ffn_up": "mlp.c_fc",
-    "ffn_down": "mlp.c_proj",
-}
+_Values = NDArray[Any] | Blocks
 
 
-def tensors_of(header: Header, config: dict[str, Any]) -> dict[str, Stored]:
-    architecture = header.metadata["general.architecture"]
-    names = _GPT2_NAMES if architecture == "gpt2" else _DECODER_NAMES
-    if converted := sorted({entry.type.name for entry in header.tensors.values() if entry.type not in _KEPT}):
-        log.warning("%s: tensors of type %s are converted to Q8_0", header.path.name, ", ".join(converted))
-    tensors = {}
-    for name, entry in header.tensors.items():
-        words = name.split(".")
-        paired = architecture == "llama" and ("attn_q" in words or "attn_k" in words)
-        decode = partial(_decode, f"{header.path}: {name}", entry, config["head_dim"] if paired else None)
-        stored = Stored(entry.shape, f"gguf {entry.type.name}", partial(_rows, header, entry), decode, True)
-        tensors[".".join(names.get(word, word) for word in words)] = stored
-    return tensors
+@dataclass(frozen=True)
+class GgufTensor:
+    label: str  # for errors
+    entry: Entry
+    shape: tuple[int, ...]  # after the steps
+    steps: tuple[Callable[[_Values], _Values], ...] = ()
 
+    @classmethod
+    def of(cls, name: str, entry: Entry) -> "GgufTensor":
+        label, kind = f"{entry.path}: {name}", entry.type
+        if kind not in _FLOATS and kind.name not in NATIVE_TYPES and not is_readable(kind):
+            raise SetupError(f"{label} has the unsupported quantization {kind.name}")
+        return cls(label, entry, entry.shape)
 
-def _rows(header: Header, entry: Entry) -> list[NDArray[Any]]:
-    shape = (*entry.shape[:-1], -1)
-    return [map_array(header.path, header.data_start + entry.offset, np.dtype(np.uint8), (entry.size,)).reshape(shape)]
+    def split(self, *counts: int) -> list["GgufTensor"]:
+        """Cuts the first axis into runs of these lengths. It comes before any other step."""
+        assert not self.steps
+        if sum(counts) != self.shape[0] or (len(self.shape) == 1 and self.entry.type not in _FLOATS):
+            raise self._misfit(f"{sum(counts)} rows")
+        pieces, offset, row_bytes = [], self.entry.offset, self.entry.size // self.shape[0]
+        for count in counts:
+            entry = replace(self.entry, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
+            pieces.append(replace(self, entry=entry, shape=entry.shape))
+            offset += entry.size
+        return pieces
 
+    def reordered(self, order: Callable[[NDArray[np.intp]], NDArray[np.intp]], multiple: int = 1) -> "GgufTensor":
+        """`order` rearranges the numbers of the rows, of which there must be a `multiple`. Blocks stay as they are."""
+        if self.shape[0] % multiple or len(self.shape) > 2:
+            raise self._misfit(f"a multiple of {multiple} rows")
+        return replace(self, steps=(*self.steps, lambda values: values[order(np.arange(self.shape[0])).ravel()]))
 
-def _decode(name: str, entry: Entry, paired_head: int | None, data: NDArray[Any]) -> Weight:
-    if entry.type in _FLOATS:
-        data = data.view(_FLOATS[entry.type])
-    elif data.ndim != 2:
-        raise SetupError(f"{name} is no matrix, so it cannot be {entry.type.name}")
-    if paired_head:  # Llama files order a head's rows for turning neighbours; we turn its halves
-        data = data.reshape(-1, paired_head // 2, 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
-    if entry.type in _FLOATS:
-        return data
-    if entry.type == Type.Q4_0:
-        return _blocks(4, data)
-    return _blocks(8, data if entry.type == Type.Q8_0 else _to_q8_0(name, entry, data))
+    def changed(self, change: Callable[[NDArray[np.float32]], NDArray[Any]], *shape: int) -> "GgufTensor":
+        """`change` gets the values in float32, so it is for small tensors. `shape` is its result's, if that is new."""
 
+        def step(values: _Values) -> _Values:
+            floats = to_floats(values) if isinstance(values, Blocks) else values.astype(np.float32)
+            return change(floats.reshape(self.shape)).astype(np.float32)
 
-def _blocks(bits: int, rows: NDArray[np.uint8]) -> Quantized:
-    blocks = rows.reshape(len(rows), -1, 2 + _BLOCK * bits // 8)
-    scales, packed = blocks[..., :2].view(np.float16)[..., 0].copy(), blocks[..., 2:]
-    values = np.empty((*scales.shape, _BLOCK), np.uint8)
-    if bits == 8:
-        np.bitwise_xor(packed, 128, out=values)  # from signed
-    else:
-        np.bitwise_and(packed, 15, out=values[..., : _BLOCK // 2])
-        np.right_shift(packed, 4, out=values[..., _BLOCK // 2 :])
-    groups = np.arange(scales.shape[1], dtype=np.int32).repeat(_BLOCK)
-    return Quantized(bits, values.reshape(len(rows), -1), scales, np.full_like(scales, 2 ** (bits - 1)), groups)
+        return replace(self, shape=shape or self.shape, steps=(*self.steps, step))
 
+    def stored(self) -> Stored:
+        entry = self.entry
+        blocks = "" if entry.type in _FLOATS else entry.type.name
+        return Stored(self.shape, f"gguf {entry.type.name}", self._raw, self._decode, True, (entry.path,), blocks)
 
-def _to_q8_0(name: str, entry: Entry, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    try:
-        converted = np.empty(gguf.quant_shape_to_byte_shape(entry.shape, Type.Q8_0), np.uint8)
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            some = slice(start, start + _ROWS_AT_ONCE)
-            converted[some] = gguf.quantize(gguf.dequantize(rows[some], entry.type), Type.Q8_0)
-    except (NotImplementedError, ValueError):
-        raise SetupError(f"{name} has the unsupported quantization {entry.type.name}") from None
-    return converted
+    def _raw(self) -> list[NDArray[Any]]:
+        entry = self.entry
+        return [map_array(entry.path, entry.offset, np.dtype(np.uint8), (entry.size,)).reshape(*entry.shape[:-1], -1)]
+
+    def _decode(self, data: NDArray[np.uint8]) -> _Values:
+        kind = self.entry.type
+        values: _Values = data.view(_FLOATS[kind]) if kind in _FLOATS else blocks_of(self.label, kind, data)
+        for step in self.steps:
+            values = step(values)
+        return values
+
+    def _misfit(self, expected: str) -> SetupError:
+        return SetupError(f"{self.label} has shape {list(self.shape)}; the file's metadata implies {expected}")
