@@ -84,6 +84,32 @@ def test_bad_input_is_named_and_the_next_call_works(llm, prompts, settings, says
     assert llm.generate("Hello", **SETTINGS)[0].finish_reason == "length"
 
 
+def test_each_prompt_may_have_its_own_settings(llm, capsys):
+    own = [{"seed": 2, "n": 2}, None, {"choice": ["yes"], "ignore_eos": False}]
+    replies = llm.generate(["Hello"] * 3, per_prompt=own, progress=True, regex="[a-z ]+", **SETTINGS)
+    assert replies[:2] == llm.generate("Hello", regex="[a-z ]+", **SETTINGS | own[0])
+    assert replies[2:3] == llm.generate("Hello", regex="[a-z ]+", **SETTINGS) and replies[3].text == "yes"
+    assert capsys.readouterr() == ("", "3 of 3 prompts\n")
+    tools = [{"type": "function", "function": {"name": "check"}}]
+    own = [{"max_tokens": 1}, {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}]
+    assert [reply.finish_reason for reply in llm.chat([HELLO] * 2, per_prompt=own, seed=1)] == ["length", "tool_calls"]
+
+
+@pytest.mark.parametrize(
+    ("second", "own", "says"),
+    [
+        ([5] * 5000, {}, r"^prompts\[1\]: .*5000 tokens"),
+        ("Hello", {"top_p": 2}, r"^prompts\[1\]: `top_p`"),
+        ("Hello", {"regex": "(a"}, r"^prompts\[1\]: .*regex"),  # which only the engine finds
+        (None, {}, r"prompts\[1\] is None"),
+        ("Hello", "top_p", "a list of 3 dicts"),
+    ],
+)
+def test_an_error_says_which_prompt(llm, second, own, says):
+    with pytest.raises(InvalidRequest, match=says):
+        llm.generate(["Hello", second, "Hello"], per_prompt=[{}, own, {}], **SETTINGS)
+
+
 async def test_threads_and_running_event_loops_may_call_it(llm):
     prompts = [f"Count to {number}" for number in range(6)]
     with ThreadPoolExecutor(6) as pool:

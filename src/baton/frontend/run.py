@@ -1,7 +1,9 @@
 """The choices of one call, while they are generated."""
 
+import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 from prometheus_client import Counter, Histogram
@@ -21,6 +23,16 @@ TOKEN_GAP = Histogram(
 )
 FINISHED = Counter("baton_choices_finished", "Choices that came to their end", ["model", "reason"])
 _GAPS_AT_ONCE = 64  # after a model step has emptied the CPU's caches, the first `observe` costs ten times the next
+
+
+async def all_or_none(work: Sequence[Coroutine[Any, Any, None]]) -> None:
+    """Runs them together. The first error ends the rest, and is raised as it is, in no group."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for each in work:
+                tasks.create_task(each)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 class Times:

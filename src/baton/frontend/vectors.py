@@ -10,7 +10,7 @@ from typing import NamedTuple
 from baton.frontend.frontend import ContextExceeded, Frontend
 from baton.frontend.options import Options
 from baton.frontend.prompts import check_token_ids
-from baton.frontend.run import Times
+from baton.frontend.run import Times, all_or_none
 from baton.request.errors import InvalidRequest, Overloaded, Unavailable
 from baton.request.events import Started
 from baton.request.generation import Request
@@ -160,12 +160,9 @@ class VectorRun:
 
     async def collect(self) -> list[bytes]:
         """Little-endian float32, in the order of the prompts. Raises `BatonError`."""
-        tasks = [asyncio.create_task(self._work()) for _ in range(self._workers)]
         try:
-            await asyncio.gather(*tasks)
+            await all_or_none([self._work() for _ in range(self._workers)])
         finally:
-            for task in tasks:
-                task.cancel()
             self.times.all_was_prompt(time.perf_counter())
         return self._vectors
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from baton.engine.config import EngineConfig
 from baton.engine.process import run_engine
-from baton.frontend import Frontend, Frontends
+from baton.frontend import Frontend, Frontends, Options
 from baton.request.errors import Unavailable
 from baton.router import Router, RouterSettings
 from baton.wire import create_transport
@@ -25,7 +25,8 @@ _NEVER = 1e9  # seconds. With one engine there is nowhere else to go, however lo
 class Host:
     """The loop has a thread of its own, so callers may have a running loop (as in a notebook), or be many threads."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, defaults: Options | None = None) -> None:
+        self._defaults = defaults
         self._folder = tempfile.TemporaryDirectory(prefix="baton-")
         self._context = Context(config.name, f"ipc://{self._folder.name}/engine")
         self._closing: Future[None] = Future()
@@ -43,6 +44,11 @@ class Host:
             # Without waiting: after Ctrl-C the engine may be in the middle of a download.
             self._closing.set_result(None)
             raise
+
+    @property
+    def frontends(self) -> Frontends:
+        """Only for use in the work that `call` runs."""
+        return self._front.result()[1]
 
     def call(self, work: Callable[[Frontend], Awaitable[T]]) -> T:
         """Ctrl-C cancels the work. If the engine ends, its error is raised."""
@@ -84,7 +90,7 @@ class Host:
         try:
             async with Router(settings) as router:
                 router.add_local(config.name, create_transport(), self._context.address)
-                self._front.set_result((asyncio.get_running_loop(), Frontends(router)))
+                self._front.set_result((asyncio.get_running_loop(), Frontends(router, self._defaults)))
                 await asyncio.wrap_future(self._closing)
         finally:
             self._context.stop()  # after the router, which would log the engine as lost
