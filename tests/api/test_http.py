@@ -1,16 +1,21 @@
 """The HTTP layer under every route, over real sockets."""
 
 import asyncio
+import contextlib
 import gzip
 import http.client
 import json
 import logging
+import random
+import re
 import threading
+import warnings
 from collections import defaultdict
 
 import msgspec
 import pytest
 
+from baton.api.body import convert, parse_json
 from baton.api.endpoint import Endpoint
 from baton.api.responses import Stream
 from baton.request.errors import InvalidRequest, Overloaded
@@ -147,6 +152,49 @@ def test_a_bad_body_is_a_400_that_names_the_cause(site, body, words, param):
     reply = site.send("POST", "/v1/echo", body)
     assert (reply.status, reply.error["type"], reply.error["param"]) == (400, "invalid_request_error", param)
     assert words in reply.error["message"]
+
+
+def test_small_values_are_limited_by_their_count_outside_strings():
+    def status(other, encoding="utf-8"):
+        reply = site.send("POST", "/v1/echo", f'{{"text": "a", "count": "2", "other": {other}}}'.encode(encoding))
+        return (
+            reply.json["count"] if reply.status == 200 else (reply.status, re.search(r"\d+", reply.error["message"])[0])
+        )
+
+    with serving(ENDPOINTS) as site:
+        assert status(json.dumps([0] * 1_999_000)) == status(json.dumps([""] * 399_000)) == 2
+        assert status(json.dumps(["\\", '[{"",,,,,\\"' * 410_000])) == 2
+        assert status(json.dumps([0] * 2_000_001)) == (413, "2000000")
+        assert status(json.dumps(dict.fromkeys(range(400_001), 0))) == (413, "400000")
+        assert status(json.dumps(["\\", *[[]] * 400_001]), "utf-16") == (413, "400000")
+
+
+def test_any_damage_to_a_body_gives_json_or_a_clear_error():
+    rng, sound = random.Random(0), rb'{"text": "a\\\"\ud83d\ude42", "count": 2e0, "other": [1.5, {"b": null}]}'
+    pieces = [
+        b"\\",
+        b'"',
+        b"\\ud83d",
+        b"\\udc00",
+        b"\xff",
+        b"\0",
+        b"[",
+        b"}",
+        b"9" * 500,
+        b"e999",
+        b"\n",
+        b"\xed\xa0\x80",
+    ]
+    for _ in range(5000):
+        raw = bytearray(sound)
+        for _ in range(rng.randrange(1, 4)):
+            place = rng.randrange(len(raw))
+            raw[place : place + rng.randrange(3)] = rng.choice(pieces)
+        charset = rng.choice(["", "utf-7", "latin-1", "unicode_escape", "punycode", "hex", "\0", "utf-16"])
+        with contextlib.suppress(InvalidRequest), warnings.catch_warnings(action="ignore"):
+            value = parse_json(bytes(raw), f"application/json; charset={charset}" if charset else "", bounded=True)
+            msgspec.json.encode(value)  # so it has no half of an emoji
+            convert(value, Note, strings=rng.choice([0, 10**6]))
 
 
 def test_nesting_counts_levels_not_brackets(site):

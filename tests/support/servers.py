@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -119,12 +119,16 @@ def running(
     env: Mapping[str, str] | None = None,
     port: int | None = None,
     ready: Callable[[Server], Any] | None = Server.healthy,
+    ulimit: Sequence[str] = (),
 ) -> Iterator[Server]:
-    """Run `baton ARGUMENTS --port N` in a process group of its own. With `ready=None` it does not wait."""
+    """Run `baton ARGUMENTS --port N` in a process group of its own. With `ready=None` it does not wait.
+
+    Each of `ulimit` is the arguments of one call of the shell's command.
+    """
     port = port or free_port()
     with tempfile.TemporaryDirectory() as folder, (log_path := Path(folder, "log")).open("wb") as log:
         process = subprocess.Popen(
-            [*BATON, *map(str, arguments), "--port", str(port)],
+            [*_under(ulimit), *BATON, *map(str, arguments), "--port", str(port)],
             stdout=log,
             stderr=log,
             env={**os.environ, "TMPDIR": folder, **(env or {})},
@@ -141,6 +145,10 @@ def running(
             process.wait()
             if "pytest" in sys.modules:  # which shows it only if the test failed
                 print(server.log[-8000:])
+
+
+def _under(ulimit: Sequence[str]) -> list[str]:
+    return ["sh", "-c", "".join(f"ulimit {limit} && " for limit in ulimit) + 'exec "$@"', "sh"] if ulimit else []
 
 
 def run_baton(*arguments: object, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:

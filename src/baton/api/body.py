@@ -1,5 +1,7 @@
 """Request bodies: bytes to JSON to typed values, with errors that name the field."""
 
+import codecs
+import contextlib
 import json
 import math
 import re
@@ -12,9 +14,19 @@ import msgspec
 from baton.request.errors import InvalidRequest, TooLarge
 
 MAX_NESTING = 64
+# Small values cost far more than their bytes, and nothing else runs while they are built. Beyond 16 MiB, which
+# takes --max-body-bytes, both limits grow with the body.
+MAX_VALUES = 2_000_000
+MAX_STRINGS_AND_CONTAINERS = 400_000
+_LIMITS_GROW_FROM = 16 << 20
+_MAX_LENIENT_STRINGS = 10_000
 
 _CONTAINERS = frozenset({dict, list})
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+# An escaped backslash and a whole pair are matched only so that no half is found within them.
+_ESCAPED_HALF = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+_SLOW_CHARSETS = ("punycode", "idna")  # Python's codecs for host names, whose time is quadratic
+_DIGITS_TO_ZERO, _LONG_NUMBER = bytes.maketrans(b"123456789", b"0" * 9), b"0" * 400
 _VALIDATION = re.compile(r"(?P<reason>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -38,13 +50,19 @@ def decompress(raw: bytes, encoding: str, limit: int) -> bytes:
     return plain
 
 
-def parse_json(raw: bytes, content_type: str = "") -> Any:
-    """The media type is not checked, since `curl -d` calls every body a form."""
+def parse_json(raw: bytes, content_type: str = "", bounded: bool = False) -> Any:
+    """The media type is not checked, since `curl -d` calls every body a form. `bounded` limits the count of values."""
     try:
+        encoding = json.detect_encoding(raw)  # UTF-16 and byte order marks, as PowerShell and Notepad write
+        if bounded and encoding == "utf-8":
+            _check_counts(raw)
         try:
-            value = msgspec.json.decode(raw)
+            value = _decode_steadily(raw) if bounded else msgspec.json.decode(raw)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            value = _parse_leniently(_to_text(raw, content_type))
+            text = _to_text(raw, encoding, content_type)
+            if bounded:
+                _check_counts(text.encode(errors="surrogatepass"))
+            value = _parse_leniently(text)
     except RecursionError:
         raise _too_deep() from None
     if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
@@ -52,27 +70,61 @@ def parse_json(raw: bytes, content_type: str = "") -> Any:
     return value
 
 
-def convert(value: Any, to: Any) -> Any:
-    """In a struct, null is the same as absent, and `"16"` and `16.0` are the same as `16`."""
+def convert(value: Any, to: Any, strings: int = 0) -> Any:
+    """In a struct, null is the same as absent, and `"16"` and `16.0` are the same as `16`.
+
+    Where a body has very many `strings`, that holds only at its top: a quoted number can take 20 microseconds.
+    """
     if to is Any:
         return value
+    strict = strings > _MAX_LENIENT_STRINGS
     if isinstance(to, type) and issubclass(to, msgspec.Struct):
         if not isinstance(value, dict):
             raise InvalidRequest("The request body must be a JSON object.")
         value = {key: item for key, item in value.items() if item is not None}
+        for field in msgspec.structs.fields(to) if strict else ():
+            if isinstance(item := value.get(field.encode_name), str | int | float):
+                with contextlib.suppress(msgspec.ValidationError):  # it comes again below, with the field's name
+                    value[field.encode_name] = msgspec.convert(item, field.type, strict=False)
     try:
-        return msgspec.convert(value, to, strict=False, str_keys=True)
+        return msgspec.convert(value, to, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         raise _name_field(str(error)) from None
 
 
-def _to_text(raw: bytes, content_type: str) -> str:
+def _check_counts(raw: bytes) -> None:
+    """Of UTF-8, before anything is built."""
+    scale = max(1.0, len(raw) / _LIMITS_GROW_FROM)
+    most_values, most_large = int(scale * MAX_VALUES), int(scale * MAX_STRINGS_AND_CONTAINERS)
+
+    def containers(text: bytes) -> int:
+        return text.count(b"[") + text.count(b"{")
+
+    if raw.count(b",") < most_values and raw.count(b'"') // 2 + containers(raw) <= most_large:
+        return  # even with what lies within strings
+    pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * most_large + 2)
+    outside = b"".join(pieces[::2])
+    if len(pieces) // 2 + containers(outside) > most_large:
+        raise TooLarge(f"The request body has more than the limit of {most_large} names, strings, lists and objects.")
+    if outside.count(b",") >= most_values:
+        raise TooLarge(f"The request body has more than the limit of {most_values} values.")
+
+
+def _decode_steadily(raw: bytes) -> Any:
+    """msgspec takes 20 microseconds for a float like 1.5e300, and 100 for the longest integers, holding the GIL."""
+    if _LONG_NUMBER in raw.translate(_DIGITS_TO_ZERO):
+        raise msgspec.DecodeError  # the other parser refuses such a number, and takes it within a string
+    return msgspec.json.Decoder(float_hook=_finite).decode(raw)
+
+
+def _to_text(raw: bytes, encoding: str, content_type: str) -> str:
     header = Message()
     header["content-type"] = content_type
-    encoding: str = json.detect_encoding(raw)  # UTF-16 and byte order marks, as PowerShell and Notepad write
     if encoding == "utf-8":
         encoding = header.get_content_charset(encoding)
     try:
+        if codecs.lookup(encoding).name in _SLOW_CHARSETS:
+            raise LookupError(f"{encoding} is not a charset")
         return raw.decode(encoding)
     except (LookupError, ValueError) as error:
         raise InvalidRequest(
@@ -86,14 +138,14 @@ def _parse_leniently(text: str) -> Any:
         raise InvalidRequest("The request body is empty. Send a JSON object.")
     if bare[0] == bare[-1] == "'":
         text = bare[1:-1]
+    # JavaScript cuts strings inside an emoji, and no tokenizer takes half of one.
+    text = _ESCAPED_HALF.sub(lambda match: "\\ufffd" if match[1] else match[0], _LONE_SURROGATE.sub("\ufffd", text))
     try:
-        value = json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=_finite, parse_int=_integer)
+        return json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=_finite, parse_int=_integer)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno} column {error.colno}, near {text[max(error.pos - 12, 0) : error.pos + 12]!r}"
         hint = "" if '"' in text else " It has no double quotes; if a shell removed them, send a file: -d @body.json."
         raise InvalidRequest(f"The request body is not valid JSON: {error.msg}: {where}.{hint}") from None
-    # JavaScript cuts strings inside an emoji, and no tokenizer takes half of one.
-    return json.loads(_LONE_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
 
 
 def _finite(literal: str) -> float:

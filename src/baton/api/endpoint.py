@@ -62,12 +62,12 @@ class Call:
     @cached_property
     def json(self) -> Any:
         """The body as plain data. Raises `InvalidRequest`."""
-        return parse_json(self.raw, self.http.headers.get("content-type", ""))
+        return parse_json(self.raw, self.http.headers.get("content-type", ""), bounded=True)
 
     @cached_property
     def body(self) -> Any:
         """The body as the endpoint's `body` type. Raises `InvalidRequest`."""
-        return convert(self.json, self.body_type)
+        return convert(self.json, self.body_type, strings=self.raw.count(b'"') // 2)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Send
@@ -14,12 +15,16 @@ from baton.api.body import decompress, too_large
 from baton.api.endpoint import Call, Endpoint
 from baton.api.responses import Stream, error_reply, error_response, json_response
 from baton.api.settings import HttpSettings
-from baton.request.errors import BatonError, Unavailable
+from baton.request.errors import BatonError, InvalidRequest, Unavailable
 
 CLIENT_LEFT = 499  # nginx's code; it appears in logs and metrics only
 _LINGER_SECONDS = 5.0
+_INLINE_BYTES = 256 << 10
+# One thread: the loop gets a turn between the steps of a large body, and only one such body is taken apart at a time.
+_BODIES = ThreadPoolExecutor(1, "bodies")
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # proxies must not hold chunks back
 
+T = TypeVar("T")
 log = logging.getLogger("baton.api")
 
 
@@ -84,6 +89,8 @@ class Exchange:
                 self._call.pieces = self._pieces()
             else:
                 self._call.raw = await self._read_body(self._settings.max_body_bytes)
+                if endpoint.body is not Any and len(self._call.raw) > _INLINE_BYTES:
+                    await _off_the_loop(_parse, self._call)
             reply = await endpoint.handler(self._call)
             if isinstance(reply, Stream):
                 await self._stream(reply)
@@ -101,7 +108,9 @@ class Exchange:
             body += piece
             if len(body) > limit:
                 raise too_large(limit)
-        return decompress(bytes(body), headers.get("content-encoding", ""), limit)
+        if encoding := headers.get("content-encoding"):
+            return await _off_the_loop(decompress, bytes(body), encoding, limit)
+        return bytes(body)
 
     async def _pieces(self) -> AsyncIterator[bytes]:
         while self._body_is_due:
@@ -154,6 +163,16 @@ class Exchange:
         extra = _raw_headers([("x-request-id", self._call.id), *self._call.headers.items()])
         headers = [header for header in headers if header[0].decode() not in self._call.headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers + extra})
+
+
+def _parse(call: Call) -> None:
+    _ = call.json
+    with contextlib.suppress(InvalidRequest):  # whether that is a fault is the handler's to say
+        _ = call.body
+
+
+async def _off_the_loop(work: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_BODIES, work, *arguments)
 
 
 def _raw_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:

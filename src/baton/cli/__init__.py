@@ -3,20 +3,27 @@
 import os
 import sys
 
-from baton.request.errors import BatonError
-
 # Idle pools of these libraries would spin on the cores that the kernels need. Children inherit the settings.
 _NO_THREAD_POOLS = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 def main() -> None:
-    from baton.cli.commands import build
-    from baton.workers.logs import configure_logging
+    try:
+        _run(sys.argv[1:])
+    except KeyboardInterrupt:  # before a command has begun to catch signals itself
+        print("baton: interrupted", file=sys.stderr)
+        sys.exit(130)
 
-    arguments = sys.argv[1:]
+
+def _run(arguments: list[str]) -> None:
     if arguments[:1] != ["run"]:  # a user's own model may want its pools
         for name, value in _NO_THREAD_POOLS.items():
             os.environ.setdefault(name, value)
+
+    from baton.cli.commands import build
+    from baton.request.errors import BatonError
+    from baton.workers.logs import configure_logging
+
     try:
         configure_logging("baton")
         build(arguments)(arguments, prog_name="baton")

@@ -1,5 +1,6 @@
 """A worker's side of supervision."""
 
+import errno
 import logging
 import socket
 import threading
@@ -98,10 +99,25 @@ class Context:
             cause = error
             while isinstance(cause, ExceptionGroup):
                 cause = cause.exceptions[0]
-            if isinstance(cause, BatonError):
+            if _lacks_memory(cause) and not self._state.ready:
+                self._state.failure = f"{OUT_OF_MEMORY} for {self.name}"
+            elif isinstance(cause, BatonError):
                 self._state.failure = cause.message
             else:
                 log.exception("%s failed", self.name)
                 self._state.failure = f"{self.name} failed: {type(cause).__name__}: {cause}"
         self._on_change()
         return self._state.failure is None
+
+
+def _lacks_memory(error: BaseException | None) -> bool:
+    """Whatever it has been wrapped in since."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or type(error).__name__ == "OutOfMemoryError"  # torch's, which is not imported here
+        or (isinstance(error, ImportError) and "failed to map segment" in str(error))
+        or _lacks_memory(error.__context__)
+    )

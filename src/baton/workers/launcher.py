@@ -18,6 +18,7 @@ class Worker:
     config: object = None  # pickled
     restart: bool = True
     optional: bool = False  # `wait_ready` does not wait for it, and `Supervisor.failure` tells if it cannot start
+    memory_advice: str = "free some, or raise the limit"  # if it runs out while it starts
     stall_timeout: float | None = 60  # it is killed if it has been ready, but has not beaten, for this long
     on_ray: bool = False  # if the supervisor has a cluster
     cpus: float = 0  # to reserve on Ray
@@ -39,6 +40,7 @@ class Process(ABC):
 
     label: str  # for the log, such as "pid 4242"
     descriptors: Sequence[int] = ()  # one turns readable when there is news
+    killed = False  # it has ended as one does that the kernel or an allocator ends for lack of memory
 
     @abstractmethod
     def ask(self) -> None:

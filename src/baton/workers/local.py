@@ -98,6 +98,7 @@ class _Child(Process):
         self.descriptors = []
         self._orders.close()
         self._reports.close()
+        self.killed = -code in (signal.SIGKILL, signal.SIGABRT)
         return f"exited with status {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
 
     def working(self) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from baton.request.errors import SetupError
+from baton.workers.context import OUT_OF_MEMORY
 from baton.workers.launcher import Launcher, Place, Process, Worker
 from baton.workers.local import LocalLauncher
 
@@ -253,6 +254,10 @@ class Supervisor:
         if post.start_at == math.inf:
             return
         if not post.proven:
+            if reason.startswith(OUT_OF_MEMORY):
+                reason += f"; {post.worker.memory_advice}"
+            elif life.failure is None and life.process.killed:
+                reason += f" while it started; if memory ran out, {post.worker.memory_advice}"
             post.start_at, post.failure = math.inf, reason
             if post.worker.optional:
                 return

@@ -127,6 +127,7 @@ def engine_workers(
                 "baton.cli.serve_engine:run",
                 replace(own, name=f"engine-{number}", device=device),
                 optional=optional,
+                memory_advice="try --quantize int4, a lower --kv-tokens or fewer --engines",
                 stall_timeout=step_timeout,
                 on_ray=True,
                 cpus=model.engine.threads or 1,

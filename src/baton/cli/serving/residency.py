@@ -6,6 +6,7 @@ A model goes unloaded -> loading -> loaded -> unloading -> unloaded, and is neve
 import itertools
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 5.0  # after a failed load, requests get its reason for this long
 _WEIGHTS_SHARE = 0.6  # of the free memory at the start; the rest is for KV caches and processes
 _LOW_MEMORY_BYTES = 256 << 20
+_OUT_OF_MEMORY = re.compile(f"{OUT_OF_MEMORY}|if memory ran out|no memory is left")
 
 
 @dataclass(eq=False)
@@ -127,7 +129,7 @@ class Residency(Generic[H]):
                 supervisor.dismiss([slot.sizer])
         elif slot.phase == "loading":
             if reason := next(filter(None, map(supervisor.failure, slot.engines)), None):
-                if reason.startswith(OUT_OF_MEMORY) and self._unload_one_idle("another model ran out of memory"):
+                if _OUT_OF_MEMORY.search(reason) and self._unload_one_idle("another model ran out of memory"):
                     self._stop_workers(slot)  # it is still wanted, so it tries again
                 else:
                     self._fail(slot, reason)
