@@ -8,6 +8,11 @@ image:
 # A Hugging Face name, REPO:FILE.gguf, or a path in one of the engines' volumes.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
+# In place of `model`: the text of a config file, with models, keys and flags (--set-file config=team.toml).
+# The engines and the router both get it, from a Secret. A change restarts them.
+config: ""
+configSecret: ""  # or a Secret of yours, which has the file as baton.toml
+
 keys:
   # A Secret of yours with cluster-key and, optionally, api-key and hf-token. It replaces the three values below.
   existingSecret: ""

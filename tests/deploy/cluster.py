@@ -125,7 +125,7 @@ class Cluster:
         with tempfile.TemporaryDirectory() as folder, (log_path := Path(folder, "log")).open("wb") as log:
             env = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
             env |= self._variables(pod) | {"HOME": folder, "TMPDIR": folder}
-            command = [*BATON, *pod.container["args"]]
+            command = [*BATON, *self._with_secrets_mounted(pod, Path(folder))]
             process = subprocess.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
             server = PodServer(pod.port, process, log_path, pod.ip)
             try:
@@ -135,6 +135,19 @@ class Cluster:
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
                 print(pod.name, server.log[-4000:], sep="\n")
+
+    def _with_secrets_mounted(self, pod: Pod, root: Path) -> list[str]:
+        """The container's arguments, for mounts that lie under `root`."""
+        arguments = pod.container["args"]
+        mounts = {mount["name"]: mount["mountPath"] for mount in pod.container["volumeMounts"]}
+        for volume in pod.workload["spec"]["template"]["spec"]["volumes"]:
+            if "secret" in volume:
+                (folder := root / volume["name"]).mkdir()
+                for (secret, key), value in self.secrets.items():
+                    if secret == volume["secret"]["secretName"]:
+                        (folder / key).write_text(value)
+                arguments = [argument.replace(mounts[volume["name"]], str(folder)) for argument in arguments]
+        return arguments
 
     def _variables(self, pod: Pod) -> dict[str, str]:
         values = {entry["name"]: self._value(pod, entry) for entry in pod.container["env"]}

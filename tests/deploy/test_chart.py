@@ -1,6 +1,7 @@
 """What the chart renders, and that its commands and variables make a working fleet."""
 
 import json
+import re
 import shutil
 import sys
 import tomllib
@@ -60,6 +61,17 @@ def test_every_pod_is_unprivileged_without_service_links_and_of_this_version():
         assert container_of(workload)["image"] == f"baton:{version}"
 
 
+@pytest.mark.parametrize("release", ["chat.v1.2", "1.5b", "baton.eu", "a" * 38 + ".b--c"])
+def test_any_release_name_gives_valid_service_names(release):
+    manifests = render(release, config="# empty")
+    services = of_kind(manifests, "Service")
+    assert len(services) == 2
+    assert all(re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", each["metadata"]["name"]) for each in manifests)
+    (engines,), (router,) = of_kind(manifests, "StatefulSet").values(), of_kind(manifests, "Deployment").values()
+    assert engines["spec"]["serviceName"] in services
+    assert variables(router)["BATON_ENGINE"].startswith(f"http://{engines['spec']['serviceName']}.models.svc")
+
+
 def test_a_pool_overrides_the_engines_settings_without_touching_other_pools():
     engines = {"gpus": 1, "nodeSelector": {"zone": "a"}, "cache": {"storageClass": "fast"}}
     pools = {
@@ -112,10 +124,14 @@ def test_keys_are_only_in_a_secret_which_may_be_the_users_own():
     assert sorted(Cluster(manifests).secrets.values()) == ["s3cret-1", "s3cret-2", "s3cret-3"]
     assert "s3cret" not in json.dumps(manifests)
 
-    manifests = render(keys={"existingSecret": "mine"})
+    assert "s3cret" not in json.dumps(render(config='api-key = "s3cret-4"'))
+
+    manifests = render(keys={"existingSecret": "mine"}, configSecret="my-config")
     assert not of_kind(manifests, "Secret")
     for workload in of_kind(manifests, "Deployment", "StatefulSet").values():
         assert variables(workload)["BATON_CLUSTER_KEY"] == {"secretKeyRef": {"name": "mine", "key": "cluster-key"}}
+        volumes = workload["spec"]["template"]["spec"]["volumes"]
+        assert {"name": "baton-config", "secret": {"secretName": "my-config"}} in volumes
 
 
 @pytest.mark.parametrize(
@@ -124,6 +140,7 @@ def test_keys_are_only_in_a_secret_which_may_be_the_users_own():
         ({"image": {"repository": ""}}, "image.repository"),
         ({"engines": {"replica": 3}}, "replica"),
         ({"pools": {"fast": {"role": "prefil"}}}, "role"),
+        ({"config": "port = 1", "configSecret": "mine"}, "not both"),
     ],
 )
 def test_a_wrong_value_is_named(values, named):

@@ -1,6 +1,11 @@
-{{/* Short enough that a pool's name fits after it, within a StatefulSet's 52 characters. */}}
+{{/*
+A release's name may have dots or begin with a digit, and a Service's may not.
+It is short enough that a pool's name fits after it, within a StatefulSet's 52 characters.
+*/}}
 {{- define "baton.name" -}}
-{{- ternary .Release.Name (printf "%s-baton" .Release.Name) (contains "baton" .Release.Name) | trunc 40 | trimSuffix "-" -}}
+{{- $name := .Release.Name | replace "." "-" -}}
+{{- if regexMatch "^[0-9]" $name }}{{ $name = printf "baton-%s" $name }}{{ end -}}
+{{- ternary $name (printf "%s-baton" $name) (contains "baton" $name) | trunc 40 | trimAll "-" -}}
 {{- end }}
 
 {{- define "baton.selector" -}}
@@ -16,6 +21,18 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "baton.secret" -}}
 {{ .Values.keys.existingSecret | default (include "baton.name" .) }}
+{{- end }}
+
+{{/* Empty if there is no config file. */}}
+{{- define "baton.configSecret" -}}
+{{ ternary (printf "%s-config" (include "baton.name" .)) .Values.configSecret (not (empty .Values.config)) }}
+{{- end }}
+
+{{- define "baton.volumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- with include "baton.configSecret" . }}
+- {name: baton-config, secret: {secretName: {{ quote . }}}}
+{{- end }}
 {{- end }}
 
 {{/* A map of flags as arguments. They are not variables, because a misspelt variable would go unnoticed. */}}
@@ -35,6 +52,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* The next three take (dict "root" $ "pod" SETTINGS), where SETTINGS is `router` or a pool. */}}
 {{- define "baton.annotations" -}}
 checksum/keys: {{ toJson .root.Values.keys | sha256sum | quote }}
+{{- with .root.Values.config }}
+checksum/config: {{ sha256sum . | quote }}
+{{- end }}
 {{- with .pod.podAnnotations }}
 {{ toYaml . }}
 {{- end }}
@@ -85,6 +105,9 @@ securityContext:
 resources: {{- toYaml (.pod.resources | default dict) | nindent 2 }}
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
+  {{- if include "baton.configSecret" .root }}
+  - {name: baton-config, mountPath: /etc/baton, readOnly: true}
+  {{- end }}
   {{- with .pod.volumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

@@ -37,7 +37,11 @@ spec:
         - name: engine
           args:
             - serve
+            {{- if include "baton.configSecret" $ }}
+            - --config=/etc/baton/baton.toml
+            {{- else }}
             - {{ quote $.Values.model }}
+            {{- end }}
             {{- include "baton.flags" $engines.flags | trim | nindent 12 }}
           startupProbe:
             httpGet: {path: /health, port: http}
@@ -66,7 +70,7 @@ spec:
               valueFrom:
                 secretKeyRef: {name: {{ include "baton.secret" $ | quote }}, key: hf-token, optional: true}
       volumes:
-        - {name: tmp, emptyDir: {}}
+        {{- include "baton.volumes" $ | nindent 8 }}
         {{- with $engines.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

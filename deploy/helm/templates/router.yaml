@@ -29,6 +29,9 @@ spec:
         - name: router
           args:
             - route
+            {{- if include "baton.configSecret" . }}
+            - --config=/etc/baton/baton.toml
+            {{- end }}
             {{- include "baton.flags" $router.flags | trim | nindent 12 }}
           # Not /health: while its engines are paused, a router must still queue requests and take /control/resume.
           readinessProbe:
@@ -41,9 +44,15 @@ spec:
               exec: {command: [sleep, "5"]}
           {{- include "baton.container" $shared | nindent 10 }}
             - {name: BATON_ENGINE, value: "http://{{ $name }}-engines.{{ .Release.Namespace }}.svc:{{ .Values.port }}"}
+            {{- if or (ne $strategy "least-conn") (not (include "baton.configSecret" .)) }}
             - {name: BATON_STRATEGY, value: {{ $strategy }}}
+            {{- end }}
+            # With an API key, the engines would take all the router's clients for one.
+            - name: BATON_ENGINE_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "baton.secret" . | quote }}, key: cluster-key}
       volumes:
-        - {name: tmp, emptyDir: {}}
+        {{- include "baton.volumes" . | nindent 8 }}
         {{- with $router.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -62,6 +62,26 @@ def _name_variables(group: Any) -> None:
             parameter.show_envvar = False  # the rule is shorter than the list
 
 
+def _flags_of(function: Callable[..., None]) -> list[inspect.Parameter]:
+    def fields(parameter: inspect.Parameter) -> Iterable[inspect.Parameter]:
+        group: Any = parameter.annotation
+        return (
+            inspect.signature(group).parameters.values()
+            if dataclasses.is_dataclass(parameter.annotation)
+            else [parameter]
+        )
+
+    parameters = inspect.signature(function).parameters.values()
+    return [flag.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters for flag in fields(each)]
+
+
+def _read_config(path: str, own: Sequence[inspect.Parameter], given: Sequence[str]) -> ConfigFile:
+    """Any command may be given the file of a `baton serve`, and passes over the flags that it lacks."""
+    flags = {flag.name: flag for flag in (*_flags_of(import_module("baton.cli.serve").serve), *own)}
+    del flags["config"]
+    return read_config(Path(path), list(flags.values()), given)
+
+
 def _with_flag_groups(function: Callable[..., None]) -> Callable[..., None]:
     """A parameter whose type is a dataclass stands for that class's fields, each of them a flag.
 
@@ -74,11 +94,7 @@ def _with_flag_groups(function: Callable[..., None]) -> Callable[..., None]:
         if dataclasses.is_dataclass(parameter.annotation)
     }
 
-    flat = [
-        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, parameter in parameters.items()
-        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
-    ]
+    flat = _flags_of(function)
 
     @functools.wraps(function)
     def command(invocation: typer.Context, **values: Any) -> None:
@@ -88,9 +104,8 @@ def _with_flag_groups(function: Callable[..., None]) -> Callable[..., None]:
                 values[name] = [line for line in os.environ[variable].splitlines() if line.strip()]
         if "config" in values:
             given = [name for name, source in sources.items() if source in ("COMMANDLINE", "ENVIRONMENT")]
-            flags = [flag for flag in flat if flag.name != "config"]
-            config = read_config(Path(values["config"]), flags, given) if values["config"] else ConfigFile()
-            values |= {**config.flags, "config": config}
+            config = _read_config(values["config"], flat, given) if values["config"] else ConfigFile()
+            values |= {name: value for name, value in config.flags.items() if name in values} | {"config": config}
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
         function(**values)

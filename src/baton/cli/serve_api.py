@@ -4,18 +4,17 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-import msgspec
-
 from baton.api.app import create_app
 from baton.api.endpoint import Call, Endpoint
 from baton.api.fleet import fleet_endpoints
 from baton.api.openai import llm_endpoints
 from baton.api.page import page_endpoints
 from baton.api.server import serve
+from baton.cli.model_defaults import model_defaults
 from baton.cli.serving.keeper_link import KeeperLink, KeptCatalog, KeptKeyring
 from baton.cli.serving.messages import ApiWorkerConfig, Standing
-from baton.frontend import Frontends, Options, parse_defaults
-from baton.request.errors import BatonError, SetupError, Unavailable
+from baton.frontend import Frontends, parse_defaults
+from baton.request.errors import BatonError, Unavailable
 from baton.router import Router, RouterSettings
 from baton.wire import create_transport
 from baton.workers import Context
@@ -42,8 +41,7 @@ class _ApiWorker:
         )
         self._router = Router(settings)
         defaults = parse_defaults(config.sampling_defaults)
-        own = {name: _over(defaults, name, text) for name, text in config.model_defaults.items()}
-        self._frontends = Frontends(self._router, defaults, own)
+        self._frontends = Frontends(self._router, defaults, model_defaults(defaults, config.model_defaults))
         self._link = KeeperLink(create_transport(config.transport), config.keeper, self._follow)
         self._keyring = KeptKeyring(self._link)
         self._catalog = KeptCatalog(config.entries, self._link, self._router)
@@ -111,13 +109,3 @@ class _ApiWorker:
             return await health.handler(call)
 
         return replace(health, handler=handler)
-
-
-def _over(defaults: Options, model: str, text: str | None) -> Options:
-    try:
-        own = parse_defaults(text)
-    except SetupError as error:
-        raise SetupError(f"models.{model}: {error.message}") from None
-    blank = msgspec.structs.asdict(Options())
-    given = {name: value for name, value in msgspec.structs.asdict(own).items() if value != blank[name]}
-    return msgspec.structs.replace(defaults, **given)

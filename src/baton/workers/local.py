@@ -98,7 +98,7 @@ class _Child(Process):
         self.descriptors = []
         self._orders.close()
         self._reports.close()
-        self.killed = -code in (signal.SIGKILL, signal.SIGABRT)
+        self.killed = -code in (signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
         return f"exited with status {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
 
     def working(self) -> bool:
