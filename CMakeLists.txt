@@ -15,7 +15,7 @@ option(BATON_EMULATE "Emulate AVX-512 with SIMDe, for the native checks" OFF)
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/operations/*.cpp)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/*module.cpp csrc/operations/*module.cpp)
 list(REMOVE_ITEM sources ${bindings})
-add_library(core STATIC ${sources})
+add_library(core OBJECT ${sources})  # a static library would drop the operations, which only register themselves
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -25,7 +25,7 @@ function(add_instruction_set name)
   target_compile_definitions(${name} PRIVATE
     BATON_ISA_HEADER="isa/${name}.h" BATON_ISA_NAME="${name}" BATON_ISA_TABLE=${name}_kernels
     BATON_ISA_MATRIX_TABLE=${name}_matrix_kernels)
-  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+  target_sources(core INTERFACE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
 add_instruction_set(portable)

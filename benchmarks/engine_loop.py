@@ -31,16 +31,16 @@ class TimedExecutor:
     def __init__(self, executor) -> None:
         self.executor = executor
 
-    def step(self, spans, draws):
+    def run(self, step, progress):
         start = time.perf_counter()
-        outcomes = self.executor.step(spans, draws)
-        calls.append((start, time.perf_counter(), sum(len(span.tokens) for span in spans)))
+        outcomes = self.executor.run(step, progress)
+        calls.append((start, time.perf_counter(), sum(len(span.tokens) for span in step.spans)))
         return outcomes
 
 
 def use_timed(runner: Runner, network, use=Runner.use) -> None:
     use(runner, network)
-    runner._executor = TimedExecutor(runner._executor)
+    runner.executor = TimedExecutor(runner.executor)
 
 
 def submit(engine: Connection, count: int, prompt: int, output: int) -> list[str]:

@@ -60,7 +60,7 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=2048)
     args = parser.parse_args()
-    size = args.tokens * load_network(open_checkpoint(args.model), create_backend()).kv_shape.token_bytes
+    size = args.tokens * load_network(open_checkpoint(args.model), create_backend()).cache_shape.token_bytes
     print(f"{args.tokens} tokens, {size / 1e6:.1f} MB, median of {REPEATS}")
     for label, *path in [("one command", True, False), ("TCP, trusted", False, True), ("TCP, CURVE", False, False)]:
         seconds = transfer_seconds(args.model, args.tokens, *path)

@@ -39,7 +39,7 @@ def main(model: str, quantize: str = "none") -> None:
     seconds, final = time.perf_counter() - start, anonymous_megabytes() - before
     done.set()
     print(
-        f"{network.kv_shape.layers} layers in {seconds:.2f} s: "
+        f"{len(network.cache_shape.layers)} layers in {seconds:.2f} s: "
         f"final {final:.0f} MB, peak {max(peak, final):.0f} MB, bound {1.3 * final + largest:.0f} MB"
     )
 

@@ -2,26 +2,47 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <vector>
+
+#include "matrix.h"
 
 namespace baton {
 
-// Consecutive tokens of one sequence. The last `outputs` of them need logits.
+// Adds up(down(x)) to a linear layer's outputs from `first_row` on.
+struct LowRank {
+  int first_row;
+  std::shared_ptr<const Matrix> down, up;
+};
+
+using Adapter = std::vector<std::vector<LowRank>>;  // by the index of the operation
+
+// Consecutive tokens of one sequence. The last `outputs` of them are wanted.
 struct Span {
   std::vector<int32_t> tokens;
-  int start;
+  int start = 0;
   std::vector<int32_t> pages;
-  int outputs;
+  int outputs = 0;
+  int state = -1;
+  int second_text = 0;
+  const Adapter* adapter = nullptr;
 };
 
 struct Row {
-  int token, position, slot;
+  int token, position;
+  const Span* span;
+};
+
+// The rows that one span has in a batch.
+struct Run {
+  const Span* span;
+  int first, count;
 };
 
 struct Batch {
-  const std::vector<Span>& spans;
   std::vector<Row> rows;
-  std::vector<int> outputs;  // indexes into `rows`
+  std::vector<Run> runs;  // none is empty
 };
 
 }  // namespace baton

@@ -11,38 +11,58 @@ namespace baton {
 constexpr int kKernelVersion = 1;
 
 constexpr int kPageTokens = 16;  // positions in a KV page
+constexpr int kLargestHead = 1024;
 
 // One head's share of a page is keys Half[size][16], then values Half[16][size rounded up to 16].
 static constexpr int padded(int size) { return (size + kLanes - 1) / kLanes * kLanes; }
 static constexpr size_t head_halves(int size) { return kPageTokens * (size + padded(size)); }
 
-// Attention of consecutive tokens, with all the query heads that share one KV head.
+// Where one head of one sequence keeps its pages: as `table` lists them, or else in a ring of `ring` pages.
+struct KVPages {
+  Half* first;
+  size_t stride;
+  const int32_t* table;
+  int ring;
+};
+
+static inline Half* page_at(const KVPages& pages, int index) {
+  return pages.first + (pages.table ? pages.table[index] : index % pages.ring) * pages.stride;
+}
+
+// Attention of consecutive tokens over the positions [begin, end), with all the query heads that share one KV head.
 struct AttentionTask {
   int tokens, heads, size;
   int position;  // of the first token
   int window;
+  int begin, end;
+  float soft_cap;        // of a score, or 0
   const float* queries;  // [tokens][heads][size], scaled so that a score is a power of 2
-  const int32_t* pages;
-  const Half* head;    // this layer's and head's share of page 0
-  size_t page_halves;  // from one page to the next
-  float* scratch;      // attention_scratch(tokens * heads, size) floats
-  float* out;          // [tokens] of [heads][size]
-  size_t out_stride;
+  KVPages pages;
+  float* sums;  // [tokens][heads][attention_row_floats(size)]
 };
 
-static constexpr size_t attention_scratch(int rows, int size) { return rows * (padded(size) + 2 * kLanes); }
+// A row's weighted sum of values, its weights' total by lane, and its highest score.
+static constexpr size_t attention_row_floats(int size) { return padded(size) + 2 * kLanes; }
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation { kSilu, kGeluTanh, kGelu, kSigmoid, kTanh };
 
 struct Kernels {
   const char* name;
   void (*attend)(const AttentionTask&);
+  // Adds one row's sums over later positions to its `sums` so far.
+  void (*merge_attention)(const float* later, int size, float* sums);
+  // `sink`, if given, is the score of a position that has no value.
+  void (*finish_attention)(const float* sums, int size, const float* sink, float* out);
   // Layer norm if there is a bias, RMS norm otherwise.
   void (*normalize)(const float* x, const float* weight, const float* bias, float epsilon, int size, float* out);
   // out = function(x), times `factor` if there is one.
   void (*activate)(Activation, const float* x, const float* factor, int size, float* out);
-  // `turns` is cos[size / 2], sin[size / 2].
-  void (*rotate)(const float* turns, int size, float* x);
+  // x = cap * tanh(x / cap)
+  void (*soft_cap)(float cap, int size, float* x);
+  // sums += x * y
+  void (*add_products)(const float* x, const float* y, int size, float* sums);
+  // `angles` is cos[size / 2], sin[size / 2].
+  void (*rotate)(const float* angles, int size, float* x);
   // Saturates at the largest finite float16.
   void (*to_halves)(const float* x, int size, Half* out);
   bool (*all_finite)(const float* x, int size);

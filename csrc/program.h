@@ -1,67 +1,57 @@
-// A forward pass, recorded once as a list of operations and replayed with one call a step.
+// A forward pass as a list of operations, run with one call a step.
 #pragma once
 
-#include <climits>
+#include <chrono>
 #include <functional>
-#include <optional>
 
-#include "attention_layer.h"
-#include "matrix.h"
 #include "memory.h"
+#include "operation.h"
 
 namespace baton {
 
 class Program {
  public:
-  using Value = int;  // names the result of the operation with this index
-  using Weights = std::shared_ptr<const Matrix>;
-
-  Program(std::shared_ptr<Machine>, std::shared_ptr<KVCache>);
-
-  Value embed(Weights tokens, Weights positions);
-  Value normalize(Value x, std::vector<float> weight, std::vector<float> bias, float epsilon);
-  Value linear(Value x, Weights, std::optional<Value> residual);
-  Value activate(Value x, Activation, bool gated);
-  Value turns(std::vector<float> frequencies, float gain);
-  Value attend(Value qkv, std::optional<Value> turns, AttentionLayer);
-
-  // Ends the recording. `head` turns rows of `result` into logits.
-  void finish(Value result, Weights head);
+  // The last operation gives the result. `head`, if any, turns its rows into logits, which `soft_cap` bounds unless 0.
+  Program(std::shared_ptr<Machine>, std::shared_ptr<Cache>, const std::vector<Definition>&, Weights head,
+          float soft_cap = 0);
+  Program(const Program&) = delete;
 
   // Runs the spans and returns their number of output rows.
   int run(const std::vector<Span>&);
-  // The logits of some output rows of the last run.
-  void logits(int first, int count, float* out);
+  // Some output rows of the last run, `output_width()` floats each: logits if there is a head.
+  void outputs(int first, int count, float* out);
 
-  int vocabulary() const;
+  int output_width() const { return head_ ? head_->rows() : entries_.back().operation->width; }
   Machine& machine() const { return *machine_; }
+  void check(const Adapter&) const;
+
+  // Called between operations, about ten times a second, so that a long step can show that it advances.
+  std::function<void()> on_progress;
 
  private:
-  // `rows` is the whole batch up to the last attention, and from there on only its output rows.
-  using Compute = std::function<void(const Batch&, int rows, float* out)>;
-
-  struct Operation {
-    int width;
-    Compute compute;
-    Value last_reader;
+  struct Entry {
+    std::unique_ptr<Operation> operation;
+    int last_reader;
     int buffer = -1;
+    size_t inputs = 0;  // of a linear layer, which an adapter may add to
   };
 
-  Value record(int width, std::initializer_list<std::optional<Value>> inputs, Compute);
-  int width(Value) const;
-  float* data(Value value) { return buffers_[operations_[value].buffer].data(); }
-  Batch check(const std::vector<Span>&) const;
-  void keep_output_rows(const Batch&, Value);
+  void share_buffers();
+  Batch whole_batch(const std::vector<Span>&) const;
+  Batch keep_wanted_rows(const Batch&, int results, int reader);
+  void show_progress();
 
   std::shared_ptr<Machine> machine_;
-  std::shared_ptr<KVCache> cache_;
-  std::vector<Operation> operations_;
+  std::shared_ptr<Cache> cache_;
+  std::vector<Entry> entries_;
   std::vector<Scratch<float>> buffers_;
-  std::vector<int> buffer_widths_;
+  std::vector<size_t> buffer_widths_;
+  std::vector<float*> results_;
   Weights head_;
-  Value result_ = -1, last_attention_ = -1, last_whole_batch_ = -1;
-  int token_limit_ = INT_MAX, position_limit_ = 1 << 24;
+  float soft_cap_;
+  int last_whole_ = -1;  // the last operation that needs rows which are not wanted
   int output_rows_ = 0;
+  std::chrono::steady_clock::time_point shown_;
 };
 
 }  // namespace baton

@@ -5,6 +5,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "exact_math.h"
+
 namespace baton {
 namespace {
 
@@ -122,7 +124,6 @@ void weigh(const Kernels& kernels, const Draw& draw, const float* logits, int si
   const auto add = [&](int token, float power) {
     if (const int64_t weight = power * kWeightUnit) candidates.push_back({uint64_t(weight), token});
   };
-  candidates.clear();
   if (draw.top_k > 0 && draw.top_k < size) {
     const std::vector<Scored> top = highest(kernels, logits, size, draw.top_k);
     for (size_t i = 0; i < top.size(); i++) scratch[i] = top[i].second;
@@ -140,11 +141,12 @@ uint64_t total_weight(const std::vector<Candidate>& candidates) {
   return total;
 }
 
-int choose(const Kernels& kernels, const Draw& draw, const float* logits, int size, float* scratch) {
+// Leaves in `candidates` the tokens that it chose among, unless the choice is certain.
+int choose(const Kernels& kernels, const Draw& draw, const float* logits, int size, float* scratch,
+           std::vector<Candidate>& candidates) {
   const float peak = kernels.maximum(logits, size);
   if (peak == kForbidden) return -1;
   if (draw.temperature < 1e-6) return kernels.next_above(logits, 0, size, std::nextafter(peak, kForbidden));
-  thread_local std::vector<Candidate> candidates;
   weigh(kernels, draw, logits, size, peak, scratch, candidates);
   if (draw.top_p < 1) {
     const uint64_t total = total_weight(candidates), wanted = std::ceil(draw.top_p * total);
@@ -164,21 +166,37 @@ int choose(const Kernels& kernels, const Draw& draw, const float* logits, int si
   return -1;
 }
 
+void score_among(std::vector<Candidate>& candidates, size_t count, Drawn& drawn) {
+  if (candidates.empty()) candidates.push_back({1, drawn.token});
+  const double total = total_weight(candidates);
+  const auto logprob = [&](const Candidate& c) { return float(natural_log(c.weight / total)); };
+  drawn.logprob = logprob(*std::ranges::find(candidates, drawn.token, &Candidate::token));
+  const auto end = candidates.begin() + std::min(count, candidates.size());
+  std::partial_sort(candidates.begin(), end, candidates.end(), likelier);
+  for (auto it = candidates.begin(); it != end; ++it) drawn.top.emplace_back(it->token, logprob(*it));
+}
+
 Drawn serve(const Kernels& kernels, const Draw& draw, const float* raw, int vocabulary, int tokens) {
   Drawn drawn;
   if (!kernels.all_finite(raw, vocabulary)) return drawn;
   thread_local Scratch<float> adjusted, powers;
+  thread_local std::vector<Candidate> candidates;
+  candidates.clear();
   float* scratch = powers.reserve(vocabulary);
   if (draw.given) {
     drawn.token = *draw.given;
   } else {
     if (adjusts(draw)) adjust(draw, raw, tokens, adjusted.reserve(tokens));
-    drawn.token = choose(kernels, draw, adjusts(draw) ? adjusted.data() : raw, tokens, scratch);
+    drawn.token = choose(kernels, draw, adjusts(draw) ? adjusted.data() : raw, tokens, scratch, candidates);
   }
   if (drawn.token < 0 || !draw.logprobs) return drawn;
+  if (draw.processed) {
+    score_among(candidates, *draw.logprobs, drawn);
+    return drawn;
+  }
   // Over the whole output layer, padding too, as a trainer would compute it.
   const float peak = kernels.maximum(raw, vocabulary);
-  const float log_total = std::log(double{kernels.exponentiate(raw, vocabulary, peak, 1, scratch)});
+  const float log_total = natural_log(kernels.exponentiate(raw, vocabulary, peak, 1, scratch));
   drawn.logprob = raw[drawn.token] - peak - log_total;
   drawn.top = highest(kernels, raw, tokens, *draw.logprobs);
   for (Scored& entry : drawn.top) entry.second = entry.second - peak - log_total;
@@ -201,8 +219,8 @@ void check(const Draw& draw, int vocabulary) {
 
 }  // namespace
 
-std::vector<Drawn> sample(Program& program, const std::vector<Draw>& draws, int tokens) {
-  const int vocabulary = program.vocabulary(), rows = draws.size();
+std::vector<Drawn> sample(Program& program, const std::vector<Draw>& draws, int tokens, int first_row) {
+  const int vocabulary = program.output_width(), rows = draws.size();
   require(tokens > 0 && tokens <= vocabulary, "the tokenizer's size must be within the output layer's");
   for (const Draw& draw : draws) check(draw, vocabulary);
   Machine& machine = program.machine();
@@ -211,7 +229,7 @@ std::vector<Drawn> sample(Program& program, const std::vector<Draw>& draws, int 
   for (int first = 0; first < rows; first += kLogitRows) {
     const int count = std::min(kLogitRows, rows - first);
     float* logits = scratch.reserve(size_t(count) * vocabulary);
-    program.logits(first, count, logits);
+    program.outputs(first_row + first, count, logits);
     machine.pool.run(count, [&](int row) {
       const float* raw = logits + size_t(row) * vocabulary;
       drawn[first + row] = serve(machine.kernels, draws[first + row], raw, vocabulary, tokens);

@@ -60,6 +60,8 @@ void bind_weights(nb::module_& m) {
             new (self) Matrix(std::move(parts), copy_of(bias));
           },
           "parts"_a, "bias"_a.none())
+      .def_prop_ro("rows", &Matrix::rows)
+      .def_prop_ro("columns", &Matrix::columns)
       .def_prop_ro("bytes", &Matrix::bytes);
 }
 

@@ -4,7 +4,7 @@
 // So a row's result does not depend on which other rows share its task.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/activations.h"
 
 namespace baton {
 namespace {
@@ -32,25 +32,19 @@ class Attention {
         with_count<kFloatRows>(rows - row, [&](auto count) { add_tile<count.value>(row, tile, all.end); });
       }
     }
-    for (int row = 0; row < rows; row++) {
-      float* out = task_.out + row / task_.heads * task_.out_stride + row % task_.heads * task_.size;
-      const float inverse = 1 / sum_of(load(total(row)));
-      for (int at = 0; at < width_; at += kLanes) store(out + at, load(sums(row) + at) * inverse, task_.size - at);
-    }
   }
 
  private:
-  // A row's running state: its weighted sum of values, its weights' total by lane, and its highest score.
-  float* sums(int row) const { return task_.scratch + row * (width_ + 2 * kLanes); }
+  float* sums(int row) const { return task_.sums + row * attention_row_floats(task_.size); }
   float* total(int row) const { return sums(row) + width_; }
   float& peak(int row) const { return total(row)[kLanes]; }
 
-  const Half* keys(int page) const { return task_.head + task_.pages[page] * task_.page_halves; }
+  const Half* keys(int page) const { return page_at(task_.pages, page); }
   const Half* values(int page) const { return keys(page) + task_.size * kPageTokens; }
 
   Positions seen_by(int row) const {
     const int end = task_.position + row / task_.heads + 1;
-    return {most(0, end - task_.window), end};
+    return {most(task_.begin, end - task_.window), least(end, task_.end)};
   }
 
   template <int kRows>
@@ -70,7 +64,7 @@ class Attention {
       });
     }
     float decay[kRows];
-    soften<kRows>(row, tile, {first_page * kPageTokens, end_page * kPageTokens}, scores, decay);
+    weigh<kRows>(row, tile, {first_page * kPageTokens, end_page * kPageTokens}, scores, decay);
     for (int at = 0; at < width_; at += kSideBySide * kLanes) {
       with_count<kSideBySide>((width_ - at) / kLanes,
                               [&](auto slices) { mix<kRows, slices.value>(row, at, span, scores, decay); });
@@ -109,11 +103,14 @@ class Attention {
 
   // Turns scores into weights, and says how much each row's earlier sums shrink.
   template <int kRows>
-  __attribute__((noinline)) void soften(int row, int tile, Positions span, float (*scores)[kTile], float* decay) {
+  __attribute__((noinline)) void weigh(int row, int tile, Positions span, float (*scores)[kTile], float* decay) {
     const int begin = span.begin - tile, end = span.end - tile;
     float old_peaks[kLanes] = {}, peaks[kLanes] = {}, decays[kLanes];
     const bool masked = span.begin < seen_by(row + kRows - 1).begin || span.end > seen_by(row).end;
     for (int r = 0; r < kRows; r++) {
+      for (int at = begin; task_.soft_cap && at < end; at += kLanes) {
+        store(scores[r] + at, capped(load(scores[r] + at), task_.soft_cap));
+      }
       if (masked) mask(scores[r], begin, end, seen_by(row + r).begin - tile, seen_by(row + r).end - tile);
       Lanes highest = old_peaks[r] = peak(row + r);
       for (int at = begin; at < end; at += kLanes) highest = max(highest, load(scores[r] + at));
@@ -170,6 +167,23 @@ class Attention {
 };
 
 void attend(const AttentionTask& task) { Attention(task).run(); }
+
+void merge_attention(const float* later, int size, float* sums) {
+  const int peak = padded(size) + kLanes;
+  const float highest = most(sums[peak], later[peak]);
+  const Lanes old_share = exp2(sums[peak] - highest), new_share = exp2(later[peak] - highest);
+  for (int at = 0; at < peak; at += kLanes) {
+    store(sums + at, fma(load(later + at), new_share, load(sums + at) * old_share));
+  }
+  sums[peak] = highest;
+}
+
+void finish_attention(const float* sums, int size, const float* sink, float* out) {
+  Lanes total = sum_of(load(sums + padded(size)));
+  if (sink) total = total + exp2(min(126.0f, *sink - sums[padded(size) + kLanes]));
+  const Lanes inverse = 1.0f / total;
+  for (int at = 0; at < size; at += kLanes) store(out + at, load(sums + at) * inverse, size - at);
+}
 
 }  // namespace
 }  // namespace baton

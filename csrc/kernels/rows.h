@@ -1,7 +1,7 @@
 // Kernels over one row: norms, activations, RoPE, and the scans that sampling needs.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/activations.h"
 
 namespace baton {
 namespace {
@@ -21,21 +21,29 @@ void normalize(const float* x, const float* weight, const float* bias, float eps
   }
 }
 
-// Both functions are x * sigmoid(y): SiLU has y = x, and GELU y = sqrt(8 / pi) * (x + 0.044715 x^3).
 void activate(Activation function, const float* x, const float* factor, int size, float* out) {
   for (int at = 0; at < size; at += kLanes) {
-    const Lanes value = load(x + at, size - at);
-    const Lanes y = function == Activation::kSilu ? value : value * fma(value * value, 0.0713548163f, 1.5957691216f);
-    const Lanes result = value / (1.0f + exp2(min(126.0f, y * -kLog2E)));
+    const Lanes result = activated(function, load(x + at, size - at));
     store(out + at, factor ? result * load(factor + at, size - at) : result, size - at);
   }
 }
 
-void rotate(const float* turns, int size, float* x) {
+void soft_cap(float cap, int size, float* x) {
+  for (int at = 0; at < size; at += kLanes) store(x + at, capped(load(x + at, size - at), cap), size - at);
+}
+
+void add_products(const float* x, const float* y, int size, float* sums) {
+  for (int at = 0; at < size; at += kLanes) {
+    const int left = size - at;
+    store(sums + at, fma(load(x + at, left), load(y + at, left), load(sums + at, left)), left);
+  }
+}
+
+void rotate(const float* angles, int size, float* x) {
   const int half = size / 2;
   for (int at = 0; at < half; at += kLanes) {
     const int left = half - at;
-    const Lanes cos = load(turns + at, left), sin = load(turns + half + at, left);
+    const Lanes cos = load(angles + at, left), sin = load(angles + half + at, left);
     const Lanes first = load(x + at, left), second = load(x + half + at, left);
     store(x + at, first * cos - second * sin, left);
     store(x + half + at, second * cos + first * sin, left);

@@ -9,7 +9,20 @@
 namespace baton {
 
 extern const Kernels BATON_ISA_TABLE{
-    BATON_ISA_NAME, attend, normalize, activate, rotate, to_halves, all_finite, maximum, exponentiate, next_above,
+    .name = BATON_ISA_NAME,
+    .attend = attend,
+    .merge_attention = merge_attention,
+    .finish_attention = finish_attention,
+    .normalize = normalize,
+    .activate = activate,
+    .soft_cap = soft_cap,
+    .add_products = add_products,
+    .rotate = rotate,
+    .to_halves = to_halves,
+    .all_finite = all_finite,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .next_above = next_above,
 };
 
 }  // namespace baton

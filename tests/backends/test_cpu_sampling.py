@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from baton.backends.base import Draw, Span
 from baton.backends.cpu import CpuBackend
-from baton.backends.ops import KVShape, Network
+from baton.backends.network import Network
+from baton.backends.ops import Embed
+from baton.backends.step import Draw, Span, Step
 from baton.request.generation import Sampling
 
 LOGITS = 2 * np.random.default_rng(3).standard_normal(75).astype(np.float32)
@@ -15,9 +16,9 @@ GREEDY = Sampling(temperature=0)
 def serve(draws, logits=LOGITS, tokens=None):
     backend = CpuBackend(threads=2)
     table, head = backend.table(np.ones((1, 1), np.float32)), backend.table(np.float32(logits)[:, None])
-    network = Network(lambda ops: ops.embed(table), head, KVShape(1, 1, 2), len(logits), 1)
-    executor = backend.executor(network, backend.kv_cache(network.kv_shape, 1), tokens or len(logits))
-    return executor.step([Span([0], 0, [0], 1)] * len(draws), draws)
+    network = Network(Embed(table), head, 1)
+    executor = backend.executor(network, backend.cache(network.cache_shape, 1), tokens or len(logits))
+    return [drawn for (drawn,) in executor.run(Step([Span([0], 0, [0], 1, [draw]) for draw in draws]))]
 
 
 def pick(sampling, logits=LOGITS, **fields):

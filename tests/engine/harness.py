@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from baton.engine.config import EngineConfig
 from baton.engine.control import Control
-from baton.engine.engine import Engine
+from baton.engine.engine import EngineCore
 from baton.request.commands import Generate, GetStatus
 from baton.request.errors import BatonError
 from baton.request.events import Failed, Logprob, Started, Tokens
@@ -68,7 +68,7 @@ class Answer:
 class Driven:
     def __init__(self, folder: Path, fleet: list["Driven"], **settings) -> None:
         defaults = {"model": tiny_llama(), "name": f"engine-{len(fleet)}", "threads": 1, "kv_tokens": 2048}
-        self.engine = Engine(EngineConfig(**defaults | settings), folder, wake=lambda: None)
+        self.engine = EngineCore(EngineConfig(**defaults | {"speculate": "off"} | settings), folder, wake=lambda: None)
         self.control = Control(self.engine)
         self.folder = folder
         self.answers: dict[str, Answer] = {}

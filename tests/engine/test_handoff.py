@@ -95,7 +95,7 @@ def test_a_narrow_window_and_preempted_senders_deliver_all(start, monkeypatch):
     send = prefill.begin(RemoteSend, request.prompt[:-1], 0, reserve(decode, request.prompt[:-1]))
     prefill.until(lambda: prefill.engine.sender.sent_tokens)
     assert prefill.engine.sender.sent_tokens == 3 * 9
-    prefill.engine.scheduler.preempt_youngest()
+    prefill.engine.scheduler.preempt(prefill.engine.scheduler.running[0])
     prefill.engine.scheduler.pool.forget_cached()
     prefill.reply(send)
     assert prefill.status.computed_tokens == 2 * 400
@@ -239,9 +239,9 @@ def test_rows_of_an_unfinished_or_malformed_send_are_not_kept(start):
     decode = start()
     lease = reserve(decode)
     proof = lease.name, lease.secret, lease.fingerprint, hash_tokens(TOKENS)
-    good = np.zeros((40, 256), np.uint16)
+    good = np.zeros((40, 512), np.uint8)
     with create_transport().connect(lease.addresses[0], Done | Failed, timeout=60) as connection:
-        shapes = [good, good[:, 1:], good.astype(np.float32), good[0], np.zeros((), np.uint16), np.tile(good, (3, 1))]
+        shapes = [good, good[:, 1:], good.astype(np.float32), good[0], np.zeros((), np.uint8), np.tile(good, (3, 1))]
         connection.post([Chunk("send", *proof, 0, 100, rows) for rows in shapes])
         answers = []
         decode.until(lambda: answers.extend(connection.receive(0)) or len(answers) == len(shapes))

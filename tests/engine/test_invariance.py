@@ -91,7 +91,7 @@ def test_preemption(start, quantize, alone):
         while not answer.ended:
             engine.turn()
             if engine.status.running and engine.status.steps % 3 == 0:
-                engine.engine.scheduler.preempt_youngest()
+                engine.engine.scheduler.preempt(engine.engine.scheduler.running[-1])
         assert answer == expected
     forced = engine.status.preemptions
     elder = request_of(prompt_of(2, 8), 150)

@@ -4,88 +4,137 @@ import random
 
 import pytest
 
-from baton.backends.base import PAGE_TOKENS
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.backends.step import PageCopy, Step
+from baton.engine.pace import Costs, Pace
 from baton.engine.pool import PagePool, PageTable, pages_for
-from baton.engine.scheduler import Plan, Scheduler, Sequence
+from baton.engine.scheduler import Rules, Scheduler
+from baton.engine.sequence import Sequence
+
+
+class Reply(Sequence):
+    """Like a greedy model's, so that equal prompts go on to fill equal pages. Its drafts are often right."""
+
+    def __init__(self, prompt, new_tokens, rng, **fields):
+        super().__init__(list(prompt), **fields)
+        self.first_output, self.length, self.rng, self.jump = len(prompt) - 1, len(prompt) + new_tokens, rng, 1
+
+    def landmarks(self):
+        return [self.target - 8]
+
+    def guess(self):
+        return 0.99
+
+    def draft(self, length):
+        tokens = list(self.tokens)
+        for _ in range(min(length, self.rng.randrange(20), self.length - len(tokens) - 1)):
+            tokens.append(sum(tokens) % 3 + (self.rng.random() < 0.1))
+        return tokens[len(self.tokens) :]
+
+    def absorb(self, reaches_the_end, draft):
+        for drafted in [*draft, None] if reaches_the_end else []:
+            self.tokens.append(sum(self.tokens) % 3)
+            if self.tokens[-1] != drafted:
+                self.tokens += self.tokens[-1:] * min(self.jump - 1, self.length - len(self.tokens))
+                break
+        self.target, self.first_output = len(self.tokens), len(self.tokens) - 1
 
 
 class Simulation:
-    def __init__(self, pages: int, step_tokens: int = 64, max_running: int = 8) -> None:
-        self.pool = PagePool(pages)
-        self.scheduler = Scheduler[Sequence](self.pool, step_tokens, max_running)
-        self.slots: dict[tuple[int, int], tuple[int, ...]] = {}
-        self.lengths: dict[Sequence, int] = {}  # at which each live sequence ends
-        self.ended: list[Sequence] = []
-        self.computed = 0
+    def __init__(self, pages, step_tokens=64, max_running=8, states=0, seconds=0.0, **rules) -> None:
+        self.pool = PagePool(pages, states)
+        self.scheduler = Scheduler[Reply](self.pool, Rules(step_tokens, max_running, recurrent=bool(states), **rules))
+        self.slots: dict[tuple[int, int], tuple] = {}
+        self.states: dict[int, tuple] = {}
+        self.live: list[Reply] = []
+        self.ended: list[Reply] = []
+        self.computed, self.seconds, self.rng = 0, seconds, random.Random(0)
 
-    def add(self, prompt: list[int], new_tokens: int = 1) -> Sequence:
-        sequence = Sequence(list(prompt))
-        sequence.first_output = len(prompt) - 1
-        self.lengths[sequence] = len(prompt) + new_tokens
+    def add(self, prompt: list[int], new_tokens: int = 1, salt: str = "", **fields) -> Reply:
+        self.live.append(sequence := Reply(prompt, new_tokens, self.rng, **fields))
+        sequence.table.namespace = "", salt
         self.scheduler.add(sequence)
         return sequence
 
-    def end(self, sequence: Sequence) -> None:
-        del self.lengths[sequence]
+    def end(self, sequence: Reply) -> None:
+        self.live.remove(sequence)
         self.scheduler.remove(sequence)
         self.ended.append(sequence)
 
-    def step(self, jump: int = 1) -> Plan[Sequence]:
-        plan = self.scheduler.plan()
-        for source, target, count in plan.copies:
-            self.slots |= {(target, offset): self.slots[source, offset] for offset in range(count)}
-        written = [
-            (self.slot(s, at), tuple(s.tokens[: at + 1])) for s, start, end in plan.work for at in range(start, end)
-        ]
+    def step(self) -> Step | None:
+        if (step := self.scheduler.plan()) is None:
+            return None
+        self.copy(step.before)
+        owners = [next(each for each in self.live if each.arrival == span.sequence) for span in step.spans]
+        written = []
+        for span, owner in zip(step.spans, owners, strict=True):
+            seen = (owner.table.namespace, *owner.tokens[: span.start])
+            assert not (self.pool.states and span.start) or self.states[span.state] == seen
+            for at, token in enumerate(span.tokens, span.start):
+                written.append((self.slot(span.pages, at), seen := (*seen, token)))
+            self.states[span.state] = seen
         assert len(dict(written)) == len(written), "two sequences write one slot"
         self.slots |= dict(written)
         self.computed += len(written)
-        self.scheduler.commit(plan)
-        for sequence in self.scheduler.running:
+        self.copy(step.after)
+        ends = [span.start + len(span.tokens) >= owner.target for span, owner in zip(step.spans, owners, strict=True)]
+        self.scheduler.commit(ends, self.seconds * len(written))
+        for sequence in list(self.scheduler.running):
             for at in range(sequence.computed):
-                assert self.slots[self.slot(sequence, at)] == tuple(sequence.tokens[: at + 1])
-        for sequence, _, end in plan.work:
-            if end == sequence.target:
-                # Like a greedy model, so that equal prompts go on to fill equal pages.
-                sequence.tokens += [sum(sequence.tokens) % 3] * min(jump, self.lengths[sequence] - end)
-                sequence.target, sequence.first_output = len(sequence.tokens), len(sequence.tokens) - 1
-                if len(sequence.tokens) == self.lengths[sequence]:
-                    self.end(sequence)
-        return plan
+                assert self.slots[self.slot(sequence.table.pages, at)] == (
+                    sequence.table.namespace,
+                    *sequence.tokens[: at + 1],
+                )
+            if len(sequence.tokens) == sequence.length:
+                self.end(sequence)
+        return step
+
+    def copy(self, copies) -> None:
+        for copy in copies:
+            if isinstance(copy, PageCopy):
+                self.slots |= {(copy.target, at): self.slots.get((copy.source, at)) for at in range(PAGE_TOKENS)}
+            else:
+                self.states[copy.target] = self.states.get(copy.source)
 
     def finish(self) -> None:
-        while self.lengths:
-            assert self.step().work, "live sequences make no progress"
+        for _ in range(5000):
+            if not self.live:
+                return
+            assert self.step(), "live sequences make no progress"
+        raise AssertionError("live sequences never end")
+
+    def steps_until(self, condition) -> int:
+        return next(count for count in range(5000) if condition() or not self.step())
 
     @staticmethod
-    def slot(sequence: Sequence, position: int) -> tuple[int, int]:
-        return sequence.table.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+    def slot(pages: list[int], position: int) -> tuple[int, int]:
+        return pages[position // PAGE_TOKENS], position % PAGE_TOKENS
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_arrivals_cancellations_and_reservations_keep_every_invariant(seed):
+@pytest.mark.parametrize("seed", range(100))
+def test_random_arrivals_cancellations_drafts_and_reservations_keep_every_invariant(seed):
     rng = random.Random(seed)
-    step_tokens, max_running = rng.choice([1, 7, 16, 100]), rng.choice([1, 3, 16])
-    sim = Simulation(rng.choice([6, 9, 14, 60]), step_tokens, max_running)
-    stems = [[rng.randrange(3) for _ in range(50)] for _ in range(3)]
+    step_tokens, max_running, states = rng.choice([1, 7, 16, 100]), rng.choice([1, 3, 16]), rng.choice([0, 0, 1, 3, 30])
+    sim = Simulation(rng.choice([8, 9, 14, 60]), step_tokens, max_running, states, speculate=rng.random() < 0.5)
+    stems = [[rng.randrange(3) for _ in range(80)] for _ in range(3)]
     arrivals, reserved = [], []
     for _ in range(150):
-        prompt = rng.choice(stems)[: rng.randint(1, 50)] + [rng.randrange(3) for _ in range(rng.choice([0, 0, 9]))]
+        prompt = rng.choice(stems)[: rng.randint(1, 80)] + [rng.randrange(3) for _ in range(rng.choice([0, 0, 9]))]
         if rng.random() < 0.25:
-            arrivals.append(sim.add(prompt, rng.randint(1, 37)))
-        if sim.lengths and rng.random() < 0.07:
-            sim.end(rng.choice(list(sim.lengths)))
+            who = {"call_id": (client := rng.choice("ab"), rng.randrange(3)), "client": client}
+            arrivals.append(sim.add(prompt, rng.randint(1, 37), rng.choice(["", "", "salt"]), **who))
+            arrivals[-1].jump = rng.choice([1, 1, 1, 5])
+        if sim.live and rng.random() < 0.07:
+            sim.end(rng.choice(sim.live))
         if rng.random() < 0.05 and sim.pool.acquire(table := PageTable(), [], len(prompt), 0):
             reserved.append(table)
         if reserved and rng.random() < 0.1:
             sim.pool.release(reserved.pop(), [], 0)
-        plan = sim.step(jump=rng.choice([1, 1, 1, 5]))
-        assert len(plan.work) <= max_running
-        assert sum(end - start for _, start, end in plan.work) <= step_tokens + len(plan.work)
-        assert {sequence for sequence, _, _ in plan.work} >= set(sim.scheduler.running), "a running one was skipped"
-        begun = [sequence.cached is not None for sequence in arrivals if sequence in sim.lengths]
-        assert begun == sorted(begun, reverse=True), "one began before an earlier arrival"
-        sim.pool.audit([*(sequence.table for sequence in sim.lengths), *reserved])
+        if sim.step():
+            planned = sim.scheduler.planned.values()
+            assert len(planned) <= max_running
+            assert sum(work.end - work.start for work in planned) <= step_tokens + len(planned)
+        sim.pool.audit([*(sequence.table for sequence in sim.live), *reserved])
     for table in reserved:
         sim.pool.release(table, [], 0)
     sim.finish()
@@ -94,13 +143,14 @@ def test_random_arrivals_cancellations_and_reservations_keep_every_invariant(see
     sim.pool.audit([])
 
 
+@pytest.mark.parametrize("states", [0, 20])
 @pytest.mark.parametrize("step_tokens", [16, 40, 1000])
-def test_arrivals_together_compute_a_common_prefix_once(step_tokens):
-    sim = Simulation(pages=40, step_tokens=step_tokens)
+def test_arrivals_together_compute_a_common_prefix_once(step_tokens, states):
+    sim = Simulation(pages=40, step_tokens=step_tokens, states=states)
     for index in range(8):
         sim.add([*range(160), *[1000 + index] * 5])
     sim.finish()
-    assert sim.computed == 160 + 8 * 5
+    assert 0 <= sim.computed - (160 + 8 * 5) <= (PAGE_TOKENS if states else 0)  # to find where they fork
 
 
 @pytest.mark.parametrize("common", [0, 1, 15, 16, 17, 36, 37])
@@ -118,8 +168,8 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     for prompt in ([1] * 48, [2] * 48, [1] * 49, [3] * 16):
         sim.add(prompt)
         sim.finish()
-    assert sim.pool.acquire(PageTable(), [1] * 48, 48, 0) == (48, None)
-    assert sim.pool.acquire(PageTable(), [2] * 48, 48, 0) == (32, None)
+    assert sim.pool.acquire(PageTable(), [1] * 48, 48, 0).tokens == 48
+    assert sim.pool.acquire(PageTable(), [2] * 48, 48, 0).tokens == 32
 
 
 def test_low_pages_are_used_first():
@@ -147,3 +197,89 @@ def test_the_audit_notices_a_lost_page_and_a_wrong_count():
     pool.share(table, [5] * 20, 20)
     with pytest.raises(RuntimeError, match="holders"):
         pool.audit([table, PageTable(table.pages[:1], shared=1)])
+
+
+def test_namespaces_share_nothing_and_evictions_are_told():
+    sim, evicted = Simulation(pages=4), []
+    sim.pool._on_evict = evicted.append
+    cached = []
+    for salt in ("a", "a", "b", "a"):
+        sequence = sim.add([1] * 40, salt=salt)
+        sim.finish()
+        cached.append(sequence.cached)
+    assert cached == [0, 39, 0, 16]
+    assert evicted == [8, 16, 8, 16]
+    sim.pool.forget_cached()
+    assert not sim.pool._roots
+
+
+def test_states_are_kept_at_the_end_of_a_prompt_and_a_reply_and_where_prompts_fork():
+    sim, system = Simulation(pages=200, states=8), list(range(100, 200))
+
+    def cached(prompt, new_tokens=1):
+        sequence = sim.add(prompt, new_tokens)
+        sim.finish()
+        return sequence.cached
+
+    assert cached([*system, *[1] * 70], 25) == 0
+    assert cached([*sim.ended[0].tokens, 9, 9]) == 194
+    assert cached([*system, *[1] * 66, 7, 7]) == 160
+    assert cached([*system, *[2] * 70]) == 0
+    assert cached([*system, *[3] * 70]) == 96
+
+
+def test_a_short_prompt_passes_long_ones_and_they_do_not_starve():
+    sim = Simulation(pages=2000, max_running=64)
+    long = [sim.add([index] * 640) for index in range(3)]
+    sim.step()
+    for index in range(20):
+        short = [sim.add([100 + 3 * index + each] * 20) for each in range(3 if index else 1)]
+        sim.step()
+        assert index or short[0] in sim.ended
+    assert long[0] in sim.ended
+
+
+def test_priority_orders_a_clients_own_prompts_and_not_anothers():
+    sim = Simulation(pages=200)
+    late, other, urgent = (
+        sim.add([index] * 320, client=client, priority=priority)
+        for index, (client, priority) in enumerate([("a", 0), ("b", 9), ("a", -1)])
+    )
+    sim.steps_until(lambda: sim.ended)
+    assert (set(sim.ended), late.computed) == ({other, urgent}, 0)
+
+
+@pytest.mark.parametrize("many", [{"call_id": "one call"}, {"client": "one key"}])
+@pytest.mark.parametrize("limits", [{"max_running": 40, "pages": 999}, {"max_running": 99, "pages": 100}])
+def test_one_who_fills_the_engine_holds_up_nobody_else(many, limits):
+    sim = Simulation(**limits, seconds=0.25, paced=True)  # so slow that a step holds 8 tokens
+    for index in range(100):
+        sim.add([index] * 3, 28, **many)
+    sim.steps_until(lambda: sim.scheduler.steps == 60)
+    newcomer = sim.add([7] * 4, 20)
+    assert sim.steps_until(lambda: newcomer in sim.ended) <= 22
+    sim.finish()
+
+
+def test_a_step_of_replies_is_bounded_by_its_cost_and_all_take_turns():
+    sim = Simulation(pages=400, max_running=30, step_tokens=999, seconds=0.25, costs=Costs(read=0.01))
+    replies = [sim.add([index] * 100, 50) for index in range(30)]
+    sim.steps_until(lambda: not sim.scheduler.waiting)
+    for _ in range(5):
+        sim.step()
+    before = [len(reply.tokens) for reply in replies]
+    sizes = [len(sim.step().spans) for _ in range(12)]
+    gained = [len(reply.tokens) - length for reply, length in zip(replies, before, strict=True)]
+    assert max(sizes) <= 8
+    assert min(gained) >= max(gained) - 1 > 0
+
+
+@pytest.mark.parametrize(
+    ("seconds", "alone", "shared"), [(0.032, 2000, 200), (0.32, 200, 96), (2.5, 25.6, 25.6), (60.0, 8, 8)]
+)
+def test_the_budget_follows_the_measured_speed(seconds, alone, shared):
+    pace = Pace()
+    pace.observe(1, 5.0, has_prompts=False)
+    assert pace.budget(shared=False) == 32
+    pace.observe(32, seconds, has_prompts=True)
+    assert (pace.budget(shared=False), pace.budget(shared=True)) == pytest.approx((alone, shared))

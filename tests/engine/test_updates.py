@@ -123,7 +123,7 @@ def without(name: str) -> bytes:
     ("make", "says"),
     [
         (lambda folder: None, "no config.json"),
-        (lambda folder: write_tiny_llama(folder, num_hidden_layers=3), "layers=3"),
+        (lambda folder: write_tiny_llama(folder, num_hidden_layers=3), "count of layers is 3"),
         (lambda folder: write_tiny_llama(folder, intermediate_size=128), "intermediate_size is 128"),
         (lambda folder: write_tiny_llama(folder, vocab_size=640), "vocab_size is 640"),
         (lambda folder: (Path(write_tiny_llama(folder)) / "model.safetensors").unlink(), "model.safetensors"),

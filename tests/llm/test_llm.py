@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import baton
-from baton.engine.runner import Runner
+from baton.engine.scheduler import Scheduler
 from baton.request.errors import InvalidRequest, SetupError, Unavailable
 from tests.support.models import SMOLLM, tiny_llama
 from tests.support.servers import running
@@ -135,7 +135,7 @@ def test_failures_to_start_are_clear_and_closing_leaves_no_thread(tmp_path, capl
 
 def test_a_crash_of_the_engine_is_raised_and_does_not_hang(monkeypatch):
     with baton.LLM(tiny_llama()) as llm:
-        monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
+        monkeypatch.setattr(Scheduler, "commit", lambda *_: 1 / 0)
         for _ in range(2):
             with pytest.raises(ZeroDivisionError):
                 llm.generate("Hello")

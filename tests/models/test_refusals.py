@@ -23,7 +23,7 @@ def load_with(folder, change):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "bert"}, "bert"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
@@ -60,7 +60,7 @@ def test_bad_tensor_from_a_trainer(replacement):
 
 
 def test_model_type_stands_in_for_architectures(tmp_path):
-    assert load_with(tmp_path, {"architectures": None}).kv_shape.layers == 2
+    assert len(load_with(tmp_path, {"architectures": None}).cache_shape.layers) == 2
 
 
 def test_yarn_extends_the_context(tmp_path):

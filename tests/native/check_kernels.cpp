@@ -2,6 +2,7 @@
 // path, and with itself bit for bit however the tokens are cut. Needs no Python, so it runs under
 // sanitizers and emulators. The arguments name the instruction sets that must be present.
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -56,37 +57,58 @@ Outcome run(const std::string& instruction_set, Format format, int threads, int 
   };
   std::vector<int32_t> pages((kTokens + kPageTokens - 1) / kPageTokens);
   std::iota(pages.rbegin(), pages.rend(), 0);
-  Program program(machine, std::make_shared<KVCache>(2, kKvHeads, kHeadSize, pages.size()));
-  const auto table = matrix(kVocabulary, kHidden);
-  auto x = program.embed(table, nullptr);
-  const auto turns = program.turns(noise(kHeadSize / 2, 1), 1);
+  std::vector<Definition> operations;
+  const auto add = [&](const char* kind, std::map<std::string, Definition::Field> fields) {
+    operations.push_back({kind, std::move(fields)});
+    return Input{int(operations.size()) - 1, 0};
+  };
+  const Weights table = matrix(kVocabulary, kHidden);
+  Input x = add("Embed", {{"table", table}});
+  const Input rope = add("Rope", {{"frequencies", noise(kHeadSize / 2, 1)}, {"gain", 1.0}});
   for (int layer = 0; layer < 2; layer++) {
-    auto y = program.normalize(x, noise(kHidden, 2), noise(layer * kHidden, 1), 1e-5f);
-    y = program.linear(y, matrix((kHeads + 2 * kKvHeads) * kHeadSize, kHidden), {});
-    const std::vector<float> norm = noise(layer * kHeadSize, 2);
-    y = program.attend(y, turns, {layer, kHeads, 0.2f, layer ? 37 : INT_MAX, norm, norm, 1e-5f});
-    x = program.linear(y, matrix(kHidden, kHeads * kHeadSize), x);
-    y = program.linear(x, matrix(layer ? kInner : 2 * kInner, kHidden), {});
-    y = program.activate(y, layer ? Activation::kGeluTanh : Activation::kSilu, !layer);
-    x = program.linear(y, matrix(kHidden, kInner), x);
+    Input y =
+        add("Norm", {{"x", x}, {"weight", noise(kHidden, 2)}, {"bias", noise(layer * kHidden, 1)}, {"epsilon", 1e-5}});
+    y = add("Linear", {{"x", y}, {"matrix", matrix((kHeads + 2 * kKvHeads) * kHeadSize, kHidden)}});
+    const Vector norm = noise(layer * kHeadSize, 2);
+    y = add("Attend", {{"x", y},
+                       {"rope", rope},
+                       {"layer", double(layer)},
+                       {"heads", double(kHeads)},
+                       {"kv_heads", double(kKvHeads)},
+                       {"head_size", double(kHeadSize)},
+                       {"scale", 0.2},
+                       {"window", layer ? 37.0 : INT_MAX},
+                       {"query_norm", norm},
+                       {"key_norm", norm},
+                       {"norm_epsilon", 1e-5},
+                       {"sinks", noise(layer * kHeads, 1)},
+                       {"soft_cap", 9.0 * layer}});
+    x = add("Linear", {{"x", y}, {"matrix", matrix(kHidden, kHeads * kHeadSize)}, {"residual", x}});
+    y = add("Linear", {{"x", x}, {"matrix", matrix(layer ? kInner : 2 * kInner, kHidden)}});
+    if (layer) y = add("Convolve", {{"x", y}, {"weights", noise(3 * kInner, 1)}, {"layer", 2.0}});
+    y = add("Activate", {{"x", y}, {"function", layer ? "gelu_tanh" : "silu"}, {"gated", double(!layer)}});
+    x = add("Linear", {{"x", y}, {"matrix", matrix(kHidden, kInner)}, {"residual", x}});
   }
-  program.finish(x, table);
+  const int ring = (37 + chunk + kPageTokens - 1) / kPageTokens;
+  const std::vector<LayerCache> layers{{kKvHeads, kHeadSize}, {kKvHeads, kHeadSize, ring}, {.floats = 2 * kInner}};
+  Program program(machine, std::make_shared<Cache>(layers, pages.size(), 1), operations, table, 30);
 
   Outcome outcome{std::vector<float>(kTokens * kVocabulary), {}, {}};
+  const std::vector<Scored> bias{{5, 2}};
   const std::vector<int32_t> mask{-1, 0, 0x55aa55aa, 7, -1, -1};
   for (int start = 0; start < kTokens; start += chunk) {
     const int count = std::min(chunk, kTokens - start);
     std::vector<int32_t> tokens(count);
     std::iota(tokens.begin(), tokens.end(), start);
-    program.run({{tokens, start, pages, count}});
-    program.logits(0, count, &outcome.logits[start * kVocabulary]);
+    program.run({{tokens, start, pages, count, 0}});
+    program.outputs(0, count, &outcome.logits[start * kVocabulary]);
     std::vector<Draw> draws;
     for (int at : tokens) {
       draws.push_back({.position = uint64_t(at),
                        .top_p = 0.9,
                        .top_k = at % 3 * 20,
                        .presence_penalty = 1,
-                       .bias = {{5, 2}},
+                       .bias = bias,
                        .output = {at, 3, 3},
                        .logprobs = 4});
       if (at % 2) draws.back().mask = mask;

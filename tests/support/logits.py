@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from baton.backends import create_backend
-from baton.backends.base import PAGE_TOKENS, Backend, Executor, Span
+from baton.backends.base import Backend, Executor
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.backends.step import Span
 from baton.checkpoints import open_checkpoint
 from baton.models import load_network
 
@@ -22,7 +24,7 @@ def backend_on_cpu(name: str, quantize: str = "none") -> Backend:
 
 def executor_for(model: str | Path, backend: Backend) -> Executor:
     network = load_network(open_checkpoint(str(model)), backend)
-    return backend.executor(network, backend.kv_cache(network.kv_shape, PAGES), network.vocab_size)
+    return backend.executor(network, backend.cache(network.cache_shape, PAGES, 2), network.vocab_size)
 
 
 def baton_logits(model: str | Path, tokens: list[int], backend: Backend) -> np.ndarray:
@@ -30,7 +32,7 @@ def baton_logits(model: str | Path, tokens: list[int], backend: Backend) -> np.n
     executor = executor_for(model, backend)
     pages = list(range(-(-len(tokens) // PAGE_TOKENS)))[::-1]
     cuts = [0, len(tokens) // 3, len(tokens) - 2, len(tokens) - 1, len(tokens)]
-    spans = [Span(tokens[start:end], start, pages, end - start) for start, end in itertools.pairwise(cuts)]
+    spans = [Span(tokens[start:end], start, pages, end - start, state=1) for start, end in itertools.pairwise(cuts)]
     return np.concatenate([executor.logits([span]) for span in spans])
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic: `ops` is the side that models see, `base` the side that engines see."""
+"""The arithmetic: `ops` and `network` are the side that models see, `base` and `step` the side that engines see."""
 
 from importlib.util import find_spec
 from pathlib import Path

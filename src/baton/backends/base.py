@@ -1,75 +1,60 @@
-"""What an engine is written against: a backend, its KV cache, and one step's input and output."""
+"""What an engine is written against: a backend, its cache, and an executor of steps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.ops import KVShape, Loader, Network
-from baton.request.events import Logprob
-from baton.request.generation import Sampling
-
-PAGE_TOKENS = 16
+from baton.backends.layer_cache import CacheShape
+from baton.backends.network import Adapter, Loader, Network
+from baton.backends.step import Outcome, Span, Step
+from baton.checkpoints.checkpoint import Checkpoint
 
 Quantize = Literal["none", "int8", "int4"]
+Bytes = NDArray[np.uint8]
 
 
-@dataclass(slots=True)
-class Span:
-    """Consecutive tokens of one sequence. Position p lives in pages[p // PAGE_TOKENS].
+class Cache(Protocol):
+    """Storage only. What the bytes mean is the backend's affair, and is covered by its identity."""
 
-    Every span's keys and values are stored before any span attends, so a span may read a page
-    that another span of the same step fills.
-    """
+    @property
+    def token_bytes(self) -> int: ...
 
-    tokens: list[int]
-    start: int  # position of tokens[0]
-    pages: list[int]
-    outputs: int  # how many of the last tokens need logits
+    @property
+    def state_bytes(self) -> int: ...
 
+    def read(self, pages: Sequence[int], begin: int, end: int) -> Bytes:
+        """A fresh [end - begin, token_bytes], for those positions of a sequence with these pages."""
 
-@dataclass(slots=True)
-class Draw:
-    """How to choose, or only score, the token after one output row."""
+    def write(self, pages: Sequence[int], begin: int, rows: Bytes) -> None: ...
 
-    sampling: Sampling
-    choice: int
-    position: int  # of the token being chosen; the random number depends on (seed, choice, position) alone
-    prompt: Sequence[int] = ()  # these two are read only for penalties
-    output: Sequence[int] = ()
-    mask: NDArray[np.int32] | None = None  # bit t % 32 of word t // 32 allows token t; missing words forbid
-    given: int | None = None  # score this token instead of choosing one
-    logprobs: int | None = None
+    def read_state(self, state: int, begin: int, end: int) -> Bytes:
+        """A fresh copy of the bytes [begin, end)."""
 
-
-class KVCache(Protocol):
-    """Storage only. A slot is page * PAGE_TOKENS + offset."""
-
-    def read(self, slots: NDArray[np.int32]) -> NDArray[np.uint16]:
-        """A fresh array with one row of `KVShape.token_bytes` a slot."""
-
-    def write(self, slots: NDArray[np.int32], rows: NDArray[np.uint16]) -> None: ...
+    def write_state(self, state: int, begin: int, data: Bytes) -> None: ...
 
 
 class Executor(Protocol):
     """A network bound to a cache."""
 
-    def step(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[tuple[int, Logprob | None]]:
-        """Run the spans and serve one draw an output row, in order. Logits exist for a few rows at a time.
+    def run(self, step: Step, progress: Callable[[], None] | None = None) -> list[Outcome]:
+        """One outcome a span. `progress` is called now and then while a long step advances."""
 
-        A row with non-finite logits, or with no token allowed, gives token -1.
-        """
+    def add_adapter(self, name: str, adapter: Adapter) -> None: ...
+
+    def remove_adapter(self, name: str) -> None: ...
 
     def logits(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """Run the spans and return [output rows, vocab_size]."""
+        """The output rows of spans that have no draws, as one array."""
+        rows = [each for each in self.run(Step(spans)) if isinstance(each, np.ndarray)]
+        return np.concatenate(rows) if rows else np.empty((0, 0), np.float32)
 
 
 class Backend(Loader, Protocol):
     @property
     def identity(self) -> str:
-        """All that decides this backend's bits: name, instruction set or GPU, kernel version, quantization."""
+        """All that decides this backend's bits: its name, kernel version and quantization, and the model of a GPU."""
 
     @property
     def description(self) -> str:
@@ -77,12 +62,18 @@ class Backend(Loader, Protocol):
 
     @property
     def step_tokens(self) -> int:
-        """A good number of tokens for one step."""
+        """A good number of tokens for one step. No span may be longer if the network has windows."""
+
+    def require_room(self, checkpoint: Checkpoint) -> None:
+        """Raises `SetupError`, with what would fit, if the weights cannot."""
+
+    def describe_weights(self, checkpoint: Checkpoint) -> str:
+        """For people, such as "as stored"."""
 
     def kv_bytes_available(self) -> int:
-        """What a KV pool may take, now that the weights are loaded."""
+        """What a cache may take, now that the weights are loaded."""
 
-    def kv_cache(self, shape: KVShape, pages: int) -> KVCache: ...
+    def cache(self, shape: CacheShape, pages: int, states: int = 0) -> Cache: ...
 
-    def executor(self, network: Network, cache: KVCache, tokens: int) -> Executor:
+    def executor(self, network: Network, cache: Cache, tokens: int) -> Executor:
         """`tokens` is the tokenizer's size: ids from there on are never sampled or listed."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from baton.backends import BackendName
@@ -24,8 +24,13 @@ class EngineConfig:
     threads: int | None = None
     context: int | None = None  # None takes the model's
     kv_tokens: int | None = None  # None takes this engine's share of the free memory
+    states: int | None = None  # for windows and recurrent layers. None takes a share of the free memory
     memory_shares: int = 1  # how many engines share this device's memory
     step_tokens: int | None = None  # None takes the backend's
+    speculate: Literal["auto", "off"] = "auto"
+    adapters: dict[str, str] = field(default_factory=dict)  # each one's name, and its folder or hub name
+    kv_disk: str | None = None  # a folder in which prefixes outlive eviction and restarts
+    kv_disk_bytes: int = 20 << 30
     max_running: int = 256
     max_waiting: int = 1024  # beyond max_running + max_waiting, a request is refused
     transport: TransportName = "zmq"  # to front ends; KV always moves over ZeroMQ

@@ -2,8 +2,8 @@
 
 from typing import assert_never
 
-from baton.engine.engine import Engine
-from baton.engine.generation import Generation
+from baton.engine.engine import EngineCore
+from baton.engine.generation import GenerateJob
 from baton.engine.jobs import Job
 from baton.engine.validation import check_tokens
 from baton.request.commands import (
@@ -37,7 +37,7 @@ _Slow = Pause | StageWeights | UpdateWeights  # these are answered in a later tu
 
 
 class Control:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self._engine, self._jobs = engine, engine.jobs
         self._state: EngineState = "serving"
         self._frozen = False  # paused, with running requests standing still
@@ -61,7 +61,7 @@ class Control:
     def poll(self, thorough: bool) -> None:
         """Take in what happened off the step loop. Unless `thorough`, look only where something is expected."""
         engine = self._engine
-        engine.intake.poll()
+        engine.poll()
         if thorough or engine.receiver.reservations:
             engine.receiver.poll(expire=thorough)
         if thorough or engine.sender.active:
@@ -81,7 +81,7 @@ class Control:
     def drain(self) -> None:
         self._state, self._frozen = "draining", False
         for job in self._jobs:
-            if isinstance(job, Generation):
+            if isinstance(job, GenerateJob):
                 self._jobs.fail(job, self._draining())
 
     def _begin(self, peer: Peer, command: Command) -> Reply | None:
@@ -107,12 +107,10 @@ class Control:
                 if self._state == "draining":
                     raise self._draining()
                 check_tokens(command.tokens, engine.info)
-                return Reserved(
-                    command.id, engine.receiver.reserve(command.name, command.tokens, engine.info.fingerprint)
-                )
+                return Reserved(command.id, engine.receiver.reserve(command))
             case RemoteSend():
                 check_tokens(command.tokens, engine.info)
-                engine.sender.start(peer, command, engine.info.fingerprint)
+                engine.sender.start(peer, command)
                 return None
             case Pause() | StageWeights() | UpdateWeights():
                 self._begin_slow(command)
@@ -162,7 +160,7 @@ class Control:
         return Described(command.id, engine.info)
 
     def _cancel(self, job: Job) -> None:
-        if isinstance(job, Generation):
+        if isinstance(job, GenerateJob):
             self._jobs.end(job, Tokens(job.id, [], None, "cancelled"))
         else:
             self._jobs.fail(job, Conflict("the send was cancelled"))

@@ -3,90 +3,108 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from baton.backends import create_backend
-from baton.backends.base import PAGE_TOKENS
 from baton.checkpoints import open_checkpoint
 from baton.engine.config import EngineConfig
-from baton.engine.generation import Generation
+from baton.engine.fingerprint import fingerprint
+from baton.engine.generation import GenerateJob
 from baton.engine.handoff import open_handoff
-from baton.engine.handoff.sender import Send
 from baton.engine.intake import Intake
 from baton.engine.jobs import Job, Jobs
-from baton.engine.model import describe, fingerprint
-from baton.engine.pace import FIRST_STEP_TOKENS, paced
+from baton.engine.model import describe
+from baton.engine.pace import Costs
 from baton.engine.pool import PagePool
 from baton.engine.runner import Runner
-from baton.engine.scheduler import Scheduler
+from baton.engine.scheduler import Rules, Scheduler
 from baton.engine.updates import WeightStore
+from baton.engine.variants import Variant, Variants
+from baton.models import check_architecture
 from baton.request.commands import EngineState, EngineStatus
-from baton.request.errors import BatonError, Conflict, SetupError
+from baton.request.errors import Conflict, NotFound
 
 log = logging.getLogger(__name__)
 
 
-class Engine:
+class EngineCore:
     """One thread owns it. Others call `wake` when something that they did off the step loop is ready."""
 
     def __init__(self, config: EngineConfig, folder: Path, wake: Callable[[], None]) -> None:
-        checkpoint = open_checkpoint(config.model)
+        checkpoint = open_checkpoint(config.model, check_architecture)
         self._backend = backend = create_backend(config.backend, config.quantize, config.device, config.threads)
-        self.store = WeightStore(folder / f"{config.name}.weights", checkpoint, backend, wake)
+        backend.require_room(checkpoint)
+        self.store = WeightStore(folder / f"{config.name}.weights", checkpoint, backend, wake, config.context)
         self.weights, version = self.store.load_current()
-        self.info = describe(config, backend, checkpoint, self.weights, version)
-        self._pool = PagePool(self.info.kv_tokens // PAGE_TOKENS)
-        try:
-            self._runner = Runner(backend, self.weights.network, self._pool.size, self.info.vocab_size)
-        except (MemoryError, OSError):
-            raise SetupError(f"there is no memory for {self.info.kv_tokens} tokens; lower --kv-tokens") from None
-        self._paces = config.step_tokens is None
-        self.scheduler = Scheduler[Job](self._pool, config.step_tokens or FIRST_STEP_TOKENS, config.max_running)
-        self.jobs = Jobs(self.scheduler)
+        network = self.weights.network
+        self.info, size = describe(config, backend, checkpoint, self.weights, version)
+        self._pool = PagePool(*size, on_evict=self._count_eviction)
+        self._runner = Runner(backend, network, *size, self.info.vocab_size)
+        self._variants = Variants(backend, self._runner, network, Variant("", self.info.fingerprint, version), wake)
+        for name, path in config.adapters.items():
+            self._variants.load(name, path)
+        self.info = replace(self.info, adapters=self._variants.fingerprints)
+        shape = network.cache_shape
+        rules = Rules(
+            step_tokens=config.step_tokens or backend.step_tokens,
+            max_running=config.max_running,
+            paced=config.step_tokens is None,
+            speculate=config.speculate == "auto",
+            costs=Costs.of(network),
+            longest_span=backend.step_tokens if shape.has_windows else Rules.longest_span,
+            whole_spans=not shape.layers,
+            recurrent=shape.is_recurrent,
+        )
+        self.scheduler = Scheduler[Job](self._pool, rules)
+        self.jobs = Jobs(self.scheduler, self._variants)
         self.intake = Intake(self.jobs, self.info, config.max_running + config.max_waiting, wake)
         self.sender, self.receiver = open_handoff(config, folder, self.jobs, self._runner)
-        self._steps = self._generated_tokens = 0
+        self.on_progress: Callable[[], None] | None = None  # called within a long step; it may only ask for `status`
+        self._generated_tokens = self._evicted_tokens = 0
+
+    def poll(self) -> None:
+        """Take in the guides and adapters that have become ready."""
+        self.intake.poll()
+        self._variants.poll(self._adapter_changed)
 
     def step(self, start_new: bool) -> bool:
         """False if there was nothing to do."""
-        plan = self.scheduler.plan(start_new)
-        if not plan.work:
-            return False
+        if (step := self.scheduler.plan(start_new)) is None:
+            return self.scheduler.stalled
         began = time.monotonic()
-        outcomes = self._runner.run(plan)
-        self.scheduler.commit(plan)
-        self._steps += 1
-        if self._paces:
-            size, seconds = sum(end - start for _, start, end in plan.work), time.monotonic() - began
-            self.scheduler.step_tokens = paced(self.scheduler.step_tokens, self._backend.step_tokens, size, seconds)
-        for (job, _, _), drawn in zip(plan.work, outcomes, strict=True):
-            if isinstance(job, Generation):
-                try:
-                    job.absorb(drawn)
-                except BatonError as error:
-                    self.jobs.fail(job, error)
-                else:
-                    self._report(job, began)
+        outcomes = self._runner.executor.run(step, self.on_progress)
+        self.scheduler.commit(outcomes, time.monotonic() - began)
+        for job in self.scheduler.planned:
+            if isinstance(job, GenerateJob):
+                self._report(job, began)
         return True
 
     def switch_weights(self, version: int) -> None:
         """No page outlives the weights that computed it. Live requests start over from their ids."""
         self.weights = self.store.commit(version)
-        self._runner.use(self.weights.network)
-        named = fingerprint(self.weights, version, self._backend, self.info.files)
-        self.info = replace(self.info, fingerprint=named, weight_version=version)
-        for job in self.jobs:
-            if isinstance(job, Send):
-                self.jobs.fail(job, Conflict("the sender's weights changed"))
-            elif isinstance(job, Generation):
-                job.start_over()
-        while self.scheduler.running:
-            self.scheduler.preempt_youngest()
+        network = self.weights.network
+        self._runner.use(network)
+        named = fingerprint(self.weights.content_hash, version, network, self._backend.identity, self.info.files)
+        self._variants.rebase(network, Variant("", named, version))
+        self.info = replace(self.info, fingerprint=named, weight_version=version, adapters=self._variants.fingerprints)
+        self._start_over(list(self.jobs))
         self.receiver.release_all()
         self._pool.forget_cached()
         log.info("serving weight version %d, fingerprint %s", version, named)
+
+    def load_adapter(self, name: str, path: str, version: int | None = None) -> Future[None]:
+        """Done once it serves. It replaces one of the same name, whose live requests start over from their ids."""
+        return self._variants.begin_loading(name, path, version)
+
+    def unload_adapter(self, name: str) -> None:
+        self._variants.unload(name)
+        self.info = replace(self.info, adapters=self._variants.fingerprints)
+        for job in self.jobs:
+            if job.adapter == name:
+                self.jobs.fail(job, NotFound(f"the adapter {name!r} was unloaded", param="model"))
 
     def status(self, state: EngineState) -> EngineStatus:
         scheduler, pool = self.scheduler, self._pool
@@ -100,13 +118,16 @@ class Engine:
             pages=pool.size,
             pages_in_use=pool.size - pool.available,
             pages_cached=pool.cached,
-            steps=self._steps,
+            steps=scheduler.steps,
             preemptions=scheduler.preemptions,
-            computed_tokens=self._runner.computed_tokens,
+            computed_tokens=scheduler.computed_tokens,
             cached_tokens=scheduler.cached_tokens,
             generated_tokens=self._generated_tokens,
             kv_sent_tokens=self.sender.sent_tokens,
             kv_received_tokens=self.receiver.received_tokens,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
+            evicted_tokens=self._evicted_tokens,
         )
 
     def audit(self) -> None:
@@ -115,17 +136,37 @@ class Engine:
 
     def close(self) -> None:
         self.intake.close()
+        self._variants.close()
         self.sender.close()
         self.receiver.close()
 
-    def _report(self, generation: Generation, step_began: float) -> None:
-        if not generation.started:
-            if (started := generation.start(self.info, step_began)) is None:
-                return
-            self.jobs.replies[generation.peer].append(started)
-        if tokens := generation.report():
+    def _count_eviction(self, tokens: int) -> None:
+        self._evicted_tokens += tokens
+
+    def _adapter_changed(self, name: str) -> None:
+        self.info = replace(self.info, adapters=self._variants.fingerprints)
+        variant = self._variants.find(name)
+        self._start_over([job for job in self.jobs if job.adapter == name and job.variant != variant])
+
+    def _start_over(self, jobs: list[Job]) -> None:
+        for job in reversed(jobs):  # so that a call's oldest ends up first in its queue
+            if not isinstance(job, GenerateJob):
+                self.jobs.fail(job, Conflict("the sender's weights changed"))
+                continue
+            if job in self.scheduler.running:
+                self.scheduler.preempt(job)
+            job.start_over(self._variants.find(job.adapter))
+
+    def _report(self, job: GenerateJob, step_began: float) -> None:
+        if job.error:
+            return self.jobs.fail(job, job.error)
+        if not job.started:
+            if (started := job.start(self.info.name, step_began)) is None:
+                return None
+            self.jobs.replies[job.peer].append(started)
+        if tokens := job.report():
             self._generated_tokens += len(tokens.token_ids)
             if tokens.finish:
-                self.jobs.end(generation, tokens)
-            else:
-                self.jobs.replies[generation.peer].append(tokens)
+                return self.jobs.end(job, tokens)
+            self.jobs.replies[job.peer].append(tokens)
+        return None

@@ -2,27 +2,42 @@
 
 import time
 from collections.abc import Sequence
+from itertools import takewhile
 
-from baton.backends.base import Draw
-from baton.engine.jobs import Job, Outcome
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.backends.step import Draw, Outcome, Span
+from baton.engine.drafter import Drafter, Lookup
+from baton.engine.jobs import Job
+from baton.engine.variants import Variant
 from baton.guides import Matcher
-from baton.request.commands import EngineInfo
 from baton.request.errors import BatonError
 from baton.request.events import Finish, Logprob, Started, Tokens
 from baton.request.generation import Request
 from baton.wire import Peer
 
 MAX_JUMP = 64  # forced tokens between two steps. Each costs a mask, so a long constant would hold up other streams
+_OPENING_OF_REPLY = 8  # tokens at the end of a prompt, which a template may spell otherwise in the next turn
 
 
-class Generation(Job):
+def call_of(request_id: str) -> str:
+    """A front end names the choices of one client request NAME-0, NAME-1 and so on."""
+    return request_id.rpartition("-")[0] or request_id
+
+
+class GenerateJob(Job):
     """The logits at position p choose token p + 1, or score it if it is known (a prompt's, or a forced one).
 
     So the tokens up to position `first_output` are settled and can be reported.
     """
 
-    def __init__(self, peer: Peer, request: Request, eos_ids: Sequence[int]) -> None:
-        super().__init__(peer, request.id, request.prompt + request.output)
+    def __init__(self, peer: Peer, request: Request, variant: Variant, eos_ids: Sequence[int]) -> None:
+        tokens, call_id = request.prompt + request.output, (peer, call_of(request.id))
+        super().__init__(
+            peer, request.id, tokens, variant, request.cache_salt, call_id, request.client, request.priority
+        )
+        self.error: BatonError | None = None
         self.request = request
         self.started = False  # whether `Started` was sent for the present weights
         self._arrived = time.monotonic()
@@ -31,13 +46,18 @@ class Generation(Job):
         self._reported = len(self.tokens)
         self._finish: Finish | None = None
         self._guide: Matcher | None = None
+        self._guide_lead = 0  # ids that it saw before the output
         self._logprobs: list[Logprob] = []  # of settled tokens that are not yet reported
         self._prompt_logprobs: list[Logprob] = []
+        self._vector: bytes | None = None
+        self._drafter: Drafter | None = None
+        self._masks: list[NDArray[np.int32]] = []  # before each token of the draft, and after its last
+        self._eos_ids = eos_ids
         # A guide that is complete allows nothing but the end, so `ignore_eos` cannot hold against it.
         self._stop_ids = {*request.stop_token_ids, *(eos_ids if request.guide or not request.ignore_eos else ())}
         self.first_output = 0 if request.prompt_logprobs else len(self.tokens) - 1
         self._check_finish()
-        self.target = len(self.tokens) - self.finished
+        self.target = len(self.tokens) - (self.finished and not request.pooled)
 
     @property
     def finished(self) -> bool:
@@ -46,37 +66,68 @@ class Generation(Job):
 
     def follow(self, guide: Matcher) -> None:
         """`guide` has seen the request's output."""
-        self._guide = guide
+        self._guide, self._guide_lead = guide, guide.position - len(self._output)
         self._jump_ahead()
 
-    def draws(self, start: int, end: int) -> list[Draw]:
-        request, draws = self.request, []
-        for position in range(max(start, self.first_output) + 1, end + 1):
-            if position < len(self.tokens):
-                given, logprobs = self.tokens[position], request.logprobs or 0
-                draws.append(Draw(request.sampling, request.choice, position, given=given, logprobs=logprobs))
-            else:
-                mask = self._guide.mask() if self._guide else None
-                history = request.prompt, self._output
-                draws.append(Draw(request.sampling, request.choice, position, *history, mask, None, request.logprobs))
-        return draws
+    def landmarks(self) -> list[int]:
+        """The end of the first message, which is often a system prompt, and the end of the prompt."""
+        prompt = self.request.prompt
+        ends = [prompt.index(token) for token in self._eos_ids if token in prompt]
+        return [min(ends, default=0), len(prompt) - _OPENING_OF_REPLY]
 
-    def absorb(self, outcomes: Sequence[Outcome]) -> None:
-        for token, logprob in outcomes:
-            self.first_output += 1
-            position = self.first_output
-            if token < 0:
-                raise BatonError(f"no token can follow position {position - 1}: none is allowed, or a logit is NaN")
-            if logprob is not None:
-                if position < len(self.request.prompt):
-                    self._prompt_logprobs.append(logprob)
-                elif position >= self._reported:
-                    self._logprobs.append(logprob)
-            if position == len(self.tokens):
-                self._append(token)
+    def guess(self) -> float:
+        if self.finished or self.first_output < len(self.tokens) - 1:
+            return 0.0
+        self._drafter = self._drafter or Lookup()
+        return self._drafter.guess(self.tokens)
+
+    def draft(self, length: int) -> list[int]:
+        """It ends before any token that would end the reply, or that the guide forbids."""
+        assert self._drafter
+        draft = self._drafter.draft(min(length, self.request.max_tokens - len(self._output) - 1))
+        draft = list(takewhile(lambda token: token not in self._stop_ids, draft))
+        if guide := self._guide:
+            self._masks = [guide.mask()]
+            try:
+                for token in takewhile(guide.allows, draft):
+                    guide.advance(token)
+                    self._masks.append(guide.mask())
+                guide.rollback(len(self._masks) - 1)
+            except BatonError:  # at a position that the reply may never reach
+                guide.rollback(guide.position - self._guide_lead - len(self._output))
+            del draft[len(self._masks) - 1 :]
+        return draft
+
+    def span(self, start: int, end: int, draft: list[int]) -> Span:
+        span = super().span(start, end, draft)
+        if self.request.pooled:
+            span.outputs, span.second_text = int(end == self.target), self.request.second_text
+        elif end > self.first_output:
+            span.draws = [
+                self._draw(at, draft) for at in range(max(start, self.first_output) + 1, end + len(draft) + 1)
+            ]
+            span.outputs = len(span.draws)
+        return span
+
+    def absorb(self, outcome: Outcome, draft: list[int]) -> None:
+        """The draws after a wrong token of the draft followed another text, and are dropped."""
+        try:
+            if isinstance(outcome, np.ndarray):
+                if not np.isfinite(outcome).all():
+                    raise BatonError("the model gave a vector that is not finite")
+                self._vector = outcome.astype("<f4").tobytes()
+                return
+            known = len(self.tokens)
+            for index, (token, logprob) in enumerate(outcome):
+                self._settle(token, logprob)
+                if index < len(draft) and token != draft[index]:
+                    break
+            if len(self.tokens) > known:
                 self._jump_ahead()
+        except BatonError as error:
+            self.error = error
 
-    def start(self, info: EngineInfo, step_began: float) -> Started | None:
+    def start(self, engine: str, step_began: float) -> Started | None:
         """The first event, once the prompt is computed. Call it after each of the steps until then."""
         if self._queued_seconds is None:
             self._queued_seconds = step_began - self._arrived
@@ -86,10 +137,12 @@ class Generation(Job):
         self.started = True
         scores = self._prompt_logprobs if self.request.prompt_logprobs else None
         cached = min(self.cached or 0, prompt)
-        return Started(self.id, info.name, info.fingerprint, info.weight_version, cached, scores, self._queued_seconds)
+        _, fingerprint, version = self.variant
+        return Started(self.id, engine, fingerprint, version, cached, scores, self._queued_seconds, self._vector)
 
-    def start_over(self) -> None:
+    def start_over(self, variant: Variant) -> None:
         """The weights changed."""
+        self.use(variant)
         if not self.started and self.request.prompt_logprobs:
             self.first_output, self._prompt_logprobs = 0, []
         self.started = False
@@ -103,6 +156,31 @@ class Generation(Job):
         token_ids, self._reported = self.tokens[self._reported : settled], settled
         logprobs, self._logprobs = self._logprobs, []
         return Tokens(self.id, token_ids, None if self.request.logprobs is None else logprobs, finish)
+
+    def _draw(self, position: int, draft: list[int]) -> Draw:
+        request, ahead = self.request, position - len(self.tokens)
+        processed = request.processed_logprobs and position >= len(request.prompt)
+        draw = Draw(request.sampling, request.choice, position, logprobs=request.logprobs, processed=processed)
+        if ahead < 0:
+            draw.given, draw.logprobs = self.tokens[position], request.logprobs or 0
+            return draw
+        draw.prompt, draw.output = request.prompt, self._output + draft[:ahead] if ahead else self._output
+        if self._guide:
+            draw.mask = self._masks[ahead] if ahead else self._guide.mask()
+        return draw
+
+    def _settle(self, token: int, logprob: Logprob | None) -> None:
+        self.first_output += 1
+        position = self.first_output
+        if token < 0:
+            raise BatonError(f"no token can follow position {position - 1}: none is allowed, or a logit is NaN")
+        if logprob is not None:
+            if position < len(self.request.prompt):
+                self._prompt_logprobs.append(logprob)
+            elif position >= self._reported:
+                self._logprobs.append(logprob)
+        if position == len(self.tokens):
+            self._append(token)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
@@ -118,7 +196,7 @@ class Generation(Job):
             self._finish = "length"
 
     def _jump_ahead(self) -> None:
-        """Append what the guide forces. This also makes the next mask, so that `draws` cannot fail."""
+        """Append what the guide forces. This also makes the next mask, so that `span` cannot fail."""
         limit = len(self.tokens) + MAX_JUMP
         while self._guide and self._finish is None:
             if (token := self._guide.forced()) is None or len(self.tokens) == limit:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from baton.engine.generation import Generation
+from baton.engine.generation import GenerateJob
 from baton.engine.jobs import Jobs
 from baton.engine.validation import check_request
 from baton.guides import GuideCompiler, PendingMatcher
 from baton.request.commands import EngineInfo, Generate
 from baton.request.errors import BatonError, Overloaded
+from baton.request.generation import Request
 from baton.wire import Peer
 
 
@@ -15,16 +16,18 @@ class Intake:
     def __init__(self, jobs: Jobs, info: EngineInfo, limit: int, wake: Callable[[], None]) -> None:
         self._jobs, self._info, self._limit, self._wake = jobs, info, limit, wake
         self._compiler = GuideCompiler(info.files, info.eos_token_ids, self._on_compiled)
-        self._compiling: list[tuple[Generation, PendingMatcher]] = []
+        self._compiling: list[tuple[GenerateJob, PendingMatcher]] = []
         self._news = False
+        self._last: Request | None = None
 
     def admit(self, peer: Peer, command: Generate) -> None:
         """Raises before anything is registered."""
         request = command.request
-        check_request(request, self._info)
+        check_request(request, self._info, self._last)
+        self._last = request
         if len(self._jobs) >= self._limit and not (request.choice or request.output or command.lease):
             raise Overloaded(f"the engine holds {len(self._jobs)} requests, and its limit is {self._limit}")
-        generation = Generation(peer, request, self._info.eos_token_ids)
+        generation = GenerateJob(peer, request, self._jobs.variants.find(request.adapter), self._info.eos_token_ids)
         self._jobs.register(generation)
         if request.guide is None or generation.finished:
             self._jobs.scheduler.add(generation)
@@ -45,7 +48,7 @@ class Intake:
         self._news = True
         self._wake()
 
-    def _settle(self, generation: Generation, pending: PendingMatcher) -> bool:
+    def _settle(self, generation: GenerateJob, pending: PendingMatcher) -> bool:
         """False while the guide is compiling."""
         if not generation.live:
             pending.cancel()

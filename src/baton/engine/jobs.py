@@ -1,37 +1,50 @@
 """The live requests and sends of all front ends, and the replies that are due to each."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
-from baton.backends.base import Draw
-from baton.engine import scheduler
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence
+from baton.engine.variants import Variant, Variants
 from baton.request.commands import Reply
 from baton.request.errors import BatonError, Conflict
-from baton.request.events import Failed, Logprob
+from baton.request.events import Failed
 from baton.wire import Peer
 
-Outcome = tuple[int, Logprob | None]  # of one draw
 
+class Job(Sequence):
+    """A sequence that a front end waits for."""
 
-class Job(scheduler.Sequence):
-    """A sequence that a front end waits for. By itself it only fills the cache."""
-
-    def __init__(self, peer: Peer, id: str, tokens: list[int]) -> None:
-        super().__init__(tokens)
+    def __init__(
+        self,
+        peer: Peer,
+        id: str,
+        tokens: list[int],
+        variant: Variant,
+        salt: str,
+        call_id: Hashable = None,
+        client: str = "",
+        priority: int = 0,
+    ) -> None:
+        super().__init__(tokens, call_id, client, priority)
         self.peer = peer
         self.id = id
         self.live = True
+        self.salt = salt
+        self.use(variant)
 
-    def draws(self, start: int, end: int) -> Sequence[Draw]:
-        """One for each of the positions [start, end) that is at or past `first_output`."""
-        return ()
+    def use(self, variant: Variant) -> None:
+        """It must hold no pages."""
+        self.variant, self.adapter = variant, variant.adapter
+        self.table.namespace = variant.fingerprint, self.salt
 
 
 class Jobs:
     """Every job ends through `end`, which is why each gets exactly one terminal reply."""
 
-    def __init__(self, scheduler: scheduler.Scheduler[Job]) -> None:
+    def __init__(self, scheduler: Scheduler[Job], variants: Variants) -> None:
         self.scheduler = scheduler
+        self.variants = variants
         self.replies: defaultdict[Peer, list[Reply]] = defaultdict(list)
         self._live: dict[tuple[Peer, str], Job] = {}
 

@@ -10,9 +10,9 @@ from typing import Protocol
 
 from baton.engine.config import EngineConfig
 from baton.engine.control import Control
-from baton.engine.engine import Engine
-from baton.request.commands import Command
-from baton.wire import Listener, Lost, create_transport, wait
+from baton.engine.engine import EngineCore
+from baton.request.commands import Command, GetStatus
+from baton.wire import Listener, Lost, Peer, create_transport, wait
 
 _TICK_SECONDS = 0.05  # how often a busy loop looks at time limits and at sockets that expect nothing
 _NAP_SECONDS = 0.25
@@ -40,14 +40,14 @@ def run_engine(config: EngineConfig, context: Context) -> None:
         folder = Path(config.folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # under Ray, this may be another host
         # It listens only once it can serve, so a front end that connects after a restart need not wait on a command.
-        engine = stack.enter_context(closing(Engine(config, folder, lambda: listener.wake())))
+        engine = stack.enter_context(closing(EngineCore(config, folder, lambda: listener.wake())))
         listener: Listener[Command] = stack.enter_context(transport.listen(context.address, Command))
         context.on_stop(listener.wake)
         context.ready(engine.info)
         _loop(engine, listener, context)
 
 
-def _loop(engine: Engine, listener: Listener[Command], context: Context) -> None:
+def _loop(engine: EngineCore, listener: Listener[Command], context: Context) -> None:
     control, replies = Control(engine), engine.jobs.replies
 
     def flush() -> None:
@@ -55,16 +55,29 @@ def _loop(engine: Engine, listener: Listener[Command], context: Context) -> None
             listener.send(peer, items)
         replies.clear()
 
+    def show_progress() -> None:
+        """A router takes an answer as proof that the engine is not frozen. All other commands wait for the step."""
+        context.beat()
+        for peer, command in listener.receive(0):
+            if isinstance(command, GetStatus):
+                control.obey(peer, command)
+            else:
+                unread.append((peer, command))
+        flush()
+
+    unread: list[tuple[Peer, Command | Lost]] = []
+    engine.on_progress = show_progress
     busy, next_tick, audit_at = False, 0.0, None
     while not context.stopping:
         context.beat()
         if not busy:
             wait([listener, *engine.receiver.listeners, *engine.sender.connections], _NAP_SECONDS)
-        for peer, command in listener.receive(0):
+        for peer, command in [*unread, *listener.receive(0)]:
             if isinstance(command, Lost):
                 control.forget(peer)
             else:
                 control.obey(peer, command)
+        unread.clear()
         now = time.monotonic()
         if thorough := not busy or now >= next_tick:
             next_tick = now + _TICK_SECONDS

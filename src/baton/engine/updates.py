@@ -11,7 +11,8 @@ from threading import Thread
 import msgspec
 import numpy as np
 
-from baton.backends.base import Backend, Span
+from baton.backends.base import Backend
+from baton.backends.step import Span
 from baton.checkpoints import open_checkpoint
 from baton.checkpoints.checkpoint import Checkpoint
 from baton.checkpoints.locate import INDEX, shard_names
@@ -38,7 +39,10 @@ class _Staged:
 class WeightStore:
     """Each update is copied to a folder of its own, because trainers overwrite and delete theirs."""
 
-    def __init__(self, folder: Path, base: Checkpoint, backend: Backend, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path, base: Checkpoint, backend: Backend, wake: Callable[[], None], context: int | None = None
+    ) -> None:
+        self._context = context
         self._folder, self._base, self._backend, self._wake = folder, base, backend, wake
         self._loading: Future[_Staged] | None = None
         self._staged: _Staged | None = None
@@ -54,8 +58,10 @@ class WeightStore:
 
     def load_current(self) -> tuple[Weights, int]:
         if self._current is None:
-            return Weights.load(self._base, self._backend), 0
-        return Weights.load(self._open(self._folder / self._current.folder), self._backend), self._current.version
+            return Weights.load(self._base, self._backend, self._context), 0
+        return Weights.load(
+            self._open(self._folder / self._current.folder), self._backend, self._context
+        ), self._current.version
 
     def upload(self, offset: int, data: bytes) -> None:
         path = self._folder / _UPLOAD
@@ -128,8 +134,9 @@ class WeightStore:
             self._copy(Path(source).expanduser(), folder)
         checkpoint = self._open(folder)
         checkpoint.name = source or "the upload"  # for errors, which would name the served model or the copy
-        weights = Weights.load(checkpoint, self._backend)
-        for name in ("kv_shape", "vocab_size", "context"):
+        weights = Weights.load(checkpoint, self._backend, self._context)
+        _require_equal("the count of layers", *(len(each.network.cache_shape.layers) for each in (weights, serving)))
+        for name in ("cache_shape", "vocab_size", "context"):
             _require_equal(name, getattr(weights.network, name), getattr(serving.network, name))
         return _Staged(weights, folder)
 
@@ -155,8 +162,8 @@ class WeightStore:
     def _try_out(self, weights: Weights) -> None:
         """A diverged training run has the right shapes, and would fail every request."""
         network = weights.network
-        executor = self._backend.executor(network, self._backend.kv_cache(network.kv_shape, 1), network.vocab_size)
-        if not np.isfinite(executor.logits([Span([0, 1], 0, [0], 1)])).all():
+        executor = self._backend.executor(network, self._backend.cache(network.cache_shape, 1, 1), network.vocab_size)
+        if not np.isfinite(executor.logits([Span([0, 1], 0, [0], 1, state=0)])).all():
             raise InvalidRequest("the new weights give logits that are NaN or infinite")
 
     def _remove_unused(self) -> None:

@@ -18,11 +18,18 @@ def check_tokens(tokens: list[int], info: EngineInfo) -> None:
     _check_ids("prompt", tokens, info)
 
 
-def check_request(request: Request, info: EngineInfo) -> None:
+def check_request(request: Request, info: EngineInfo, sibling: Request | None = None) -> None:
+    """What it shares with `sibling`, which has passed, is not checked again: a request may have a thousand choices."""
+    if request.pooled != (info.task != "generate"):
+        raise InvalidRequest(f"{info.model} is a model to {info.task}, so it cannot serve this request", param="model")
+    if request.pooled and (request.max_tokens or request.prompt_logprobs or request.guide):
+        raise InvalidRequest("a pooled request takes no max_tokens, logprobs or guide", param="pooled")
+    _check_range("second_text", request.second_text, 0, len(request.prompt))
     prompt, sampling = len(request.prompt), request.sampling
     if not prompt:
         raise InvalidRequest("prompt must have at least one token", param="prompt")
-    check_tokens(request.prompt, info)
+    if not (sibling and sibling.prompt is request.prompt):
+        check_tokens(request.prompt, info)
     _check_range("max_tokens", request.max_tokens, len(request.output), math.inf)
     if prompt + request.max_tokens > info.context:
         raise InvalidRequest(
@@ -32,7 +39,6 @@ def check_request(request: Request, info: EngineInfo) -> None:
         )
     _check_ids("output", request.output, info)
     _check_ids("stop_token_ids", request.stop_token_ids, info)
-    _check_ids("logit_bias", sampling.logit_bias, info)
     _check_range("logprobs", request.logprobs or 0, 0, MAX_LOGPROBS)
     _check_range("choice", request.choice, 0, 2**31 - 1)
     _check_range("seed", sampling.seed, 0, 2**63 - 1)
@@ -43,8 +49,10 @@ def check_request(request: Request, info: EngineInfo) -> None:
     _check_range("presence_penalty", sampling.presence_penalty, -2, 2)
     _check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
     _check_range("repetition_penalty", sampling.repetition_penalty, 1e-6, 1e6)
-    for bias in sampling.logit_bias.values():
-        _check_range("logit_bias", bias, -100, 100)
+    if not (sibling and sibling.sampling.logit_bias is sampling.logit_bias):
+        _check_ids("logit_bias", sampling.logit_bias, info)
+        for bias in set(sampling.logit_bias.values()):
+            _check_range("logit_bias", bias, -100, 100)
 
 
 def _context(info: EngineInfo) -> str:

@@ -1,8 +1,8 @@
 """Mistral: Llama with a sliding window."""
 
-from baton.backends.ops import Loader, Network
-from baton.checkpoints.checkpoint import Checkpoint
+from baton.backends.network import Network
 from baton.models import llama
+from baton.models.builder import Builder
 from baton.models.settings import Count
 
 
@@ -12,6 +12,6 @@ class Config(llama.Config, kw_only=True):
     sliding_window: Count | None = 4096
 
 
-def load(checkpoint: Checkpoint, loader: Loader) -> Network:
-    config = checkpoint.settings(Config)
-    return llama.load_decoder(checkpoint, loader, config, window=config.sliding_window)
+def load(build: Builder) -> Network:
+    config = build.checkpoint.settings(Config)
+    return llama.load_decoder(build, config, window=config.sliding_window)

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Literal
 
-from baton.backends.ops import Loader, Network
-from baton.checkpoints.checkpoint import Checkpoint
+from baton.backends.network import Network
 from baton.models import llama
+from baton.models.builder import Builder
 from baton.models.settings import Count
 
 
@@ -31,15 +31,11 @@ class Qwen3Config(Qwen2Config, kw_only=True):
     head_dim: Count | None = 128
 
 
-def load_qwen2(checkpoint: Checkpoint, loader: Loader) -> Network:
-    config = checkpoint.settings(Qwen2Config)
-    return llama.load_decoder(
-        checkpoint, loader, config, window=config.window, full_layers=config.full_layers, qkv_bias=True
-    )
+def load_qwen2(build: Builder) -> Network:
+    config = build.checkpoint.settings(Qwen2Config)
+    return llama.load_decoder(build, config, window=config.window, full_layers=config.full_layers, qkv_bias=True)
 
 
-def load_qwen3(checkpoint: Checkpoint, loader: Loader) -> Network:
-    config = checkpoint.settings(Qwen3Config)
-    return llama.load_decoder(
-        checkpoint, loader, config, window=config.window, full_layers=config.full_layers, head_norms=True
-    )
+def load_qwen3(build: Builder) -> Network:
+    config = build.checkpoint.settings(Qwen3Config)
+    return llama.load_decoder(build, config, window=config.window, full_layers=config.full_layers, head_norms=True)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from baton.backends.ops import Rope
 from baton.checkpoints.checkpoint import Checkpoint
 from baton.checkpoints.json_files import parse
+from baton.models.exact_math import log, power
 from baton.models.settings import Count, Positive
 from baton.request.errors import SetupError
 
@@ -36,12 +37,13 @@ class _Parameters(Struct):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
+    extra_gain: Positive = 1.0  # of a GGUF file, on top of any type's own
 
 
 def load_rope(checkpoint: Checkpoint, head_size: int, positions: int) -> tuple[Rope, int]:
     """The rotation, and the context that it reaches given the config's `positions`."""
     given = _parameters(checkpoint, positions)
-    plain = given.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
+    plain = np.array([power(given.rope_theta, -(index / head_size)) for index in range(0, head_size, 2)])
     if _DIVISORS in checkpoint:
         plain = plain / checkpoint.vector(_DIVISORS, head_size // 2)
     factor = given.factor or positions / given.original_max_position_embeddings
@@ -54,7 +56,7 @@ def load_rope(checkpoint: Checkpoint, head_size: int, positions: int) -> tuple[R
         positions = max(positions, int(factor * given.original_max_position_embeddings))
     else:
         kept = 0.0 if given.rope_type == "linear" else 1.0
-    return Rope((plain * (kept + (1 - kept) / factor)).astype(np.float32), gain), positions
+    return Rope((plain * (kept + (1 - kept) / factor)).astype(np.float32), gain * given.extra_gain), positions
 
 
 def _parameters(checkpoint: Checkpoint, positions: int) -> _Parameters:
@@ -86,15 +88,14 @@ def _llama3_kept(given: _Parameters, frequencies: NDArray[np.float64]) -> NDArra
     low, high = given.low_freq_factor, given.high_freq_factor
     if low is None or high is None or high < low:
         raise SetupError("llama3 RoPE scaling needs a low_freq_factor and a high_freq_factor that is no smaller")
-    turns = frequencies * given.original_max_position_embeddings / (2 * math.pi)
-    return _ramp(turns, low, high)
+    rotations = frequencies * given.original_max_position_embeddings / (2 * math.pi)
+    return _ramp(rotations, low, high)
 
 
 def _yarn_kept(given: _Parameters, head_size: int) -> NDArray[np.float64]:
-    def index_with(turns: float) -> float:
-        return (
-            head_size / 2 * math.log(given.original_max_position_embeddings / (2 * math.pi * turns), given.rope_theta)
-        )
+    def index_with(rotations: float) -> float:
+        wavelength = given.original_max_position_embeddings / (2 * math.pi * rotations)
+        return head_size / 2 * (log(wavelength) / log(given.rope_theta))
 
     first, last = index_with(given.beta_fast), index_with(given.beta_slow)
     if given.truncate:
@@ -105,7 +106,7 @@ def _yarn_kept(given: _Parameters, head_size: int) -> NDArray[np.float64]:
 def _yarn_gain(given: _Parameters, factor: float) -> float:
     if given.attention_factor:
         return given.attention_factor
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = 0.1 * log(max(factor, 1))
     if given.mscale and given.mscale_all_dim:
         return (1 + growth * given.mscale) / (1 + growth * given.mscale_all_dim)
     return 1 + growth

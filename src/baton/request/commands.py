@@ -71,6 +71,10 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     generated_tokens: int
     kv_sent_tokens: int
     kv_received_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
+    evicted_tokens: int = 0  # from the prefix cache, to make room
+    restored_tokens: int = 0  # from disk
 
 
 class Generate(Message, frozen=True):

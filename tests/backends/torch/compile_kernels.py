@@ -14,8 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from baton.backends.base import Span
-from baton.backends.ops import Attention, Rope
+from baton.backends.ops import Attend, Operation, Rope
+from baton.backends.step import Span
 from baton.backends.torch import triton_kernels
 from baton.backends.torch.batch import Layout
 from baton.backends.torch.weights import Dense, Packed
@@ -54,13 +54,13 @@ def matmul(tokens, bits=None, run=32, dtype=torch.bfloat16):
     triton_kernels.matmul(empty(tokens, 4096, dtype=dtype), block, empty(256), empty(tokens, 256), True)
 
 
-def attend(heads, kv_heads, size, *extras):
+def attend(heads, kv_heads, size, **extras):
     layout = Layout(1, 1)
     batch = layout.view(torch.from_numpy(layout.pack([Span([0], 0, [0], 1)])))
     qkv, out = empty(1, (heads + 2 * kv_heads) * size), empty(1, heads * size, dtype=torch.bfloat16)
     cache = empty(2, 16, kv_heads, size, dtype=torch.float16)
-    frequencies = empty(size // 2) if extras else None
-    triton_kernels.attend(qkv, Attention(0, heads, 0.1, *extras), frequencies, batch, cache, out)
+    vectors = {"frequencies": empty(size // 2), "query_norm": empty(size), "key_norm": empty(size)}
+    triton_kernels.attend(qkv, Attend(Operation(), heads, kv_heads, size, 0.1, **extras), vectors, batch, cache, out)
 
 
 if __name__ == "__main__":
@@ -69,7 +69,7 @@ if __name__ == "__main__":
     half = empty(1, 4096, dtype=torch.bfloat16)
     triton_kernels.norm(empty(1, 4096), empty(4096), empty(4096), 1e-5, half)
     triton_kernels.activate(empty(1, 8192), "silu", True, half)
-    attend(32, 8, 128, Rope(np.ones(64, np.float32)), 4096, empty(128), empty(128), 1e-6)
+    attend(32, 8, 128, rope=Rope(np.ones(64, np.float32)), window=4096, norm_epsilon=1e-6)
     matmul(1)
     matmul(2048)
     matmul(1, bits=4)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from baton.backends.base import Span
-from baton.backends.ops import Attention, Rope
+from baton.backends.ops import Attend, Operation, Rope
+from baton.backends.step import Span
 from baton.backends.torch import reference, triton_kernels
 from baton.backends.torch.batch import Layout
 from baton.backends.torch.weights import Dense, upload_parts
@@ -71,9 +71,10 @@ def attend(kernels, attention, qkv, spans, cache, padding=0):
     fitting = Layout.fitting(spans)
     layout = Layout(fitting.rows + padding, fitting.tiles + padding)
     batch = layout.view(torch.from_numpy(layout.pack(spans)))
-    frequencies = attention.rope and torch.from_numpy(attention.rope.frequencies)
+    arrays = vars(attention) | (vars(attention.rope) if attention.rope else {})
+    vectors = {name: torch.from_numpy(each) for name, each in arrays.items() if isinstance(each, np.ndarray)}
     out = torch.zeros(layout.rows, attention.heads * cache.shape[-1])
-    kernels.attend(torch.nn.functional.pad(qkv, (0, 0, 0, padding)), attention, frequencies, batch, cache, out)
+    kernels.attend(torch.nn.functional.pad(qkv, (0, 0, 0, padding)), attention, vectors, batch, cache, out)
     return out[: fitting.rows]
 
 
@@ -81,8 +82,8 @@ def attend(kernels, attention, qkv, spans, cache, padding=0):
 def test_attention(heads, kv_heads, size, window):
     """Unwritten slots hold NaN. The cache starts from the reference's keys, which spares the slow interpreter."""
     rope = Rope((100.0 ** -np.linspace(0, 1, size // 2)).astype(np.float32), gain=1.2)
-    extras = (rope, window, torch.randn(size), torch.randn(size), 0.1) if window else ()
-    attention = Attention(0, heads, size**-0.5, *extras)
+    extras = (rope, window, torch.randn(size).numpy(), torch.randn(size).numpy(), None, 0.1) if window else ()
+    attention = Attend(Operation(), heads, kv_heads, size, size**-0.5, *extras)
     qkv, pages = torch.randn(140, (heads + 2 * kv_heads) * size), [9, 2, 7, 1, 8, 3, 6, 4, 5]
     start = torch.full((2, 11 * 16, kv_heads, size), torch.nan, dtype=torch.float16)
     attend(reference, attention, qkv[:70], [Span([0] * 70, 0, pages, 0)], start)

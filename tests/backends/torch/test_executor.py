@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from baton.backends import create_backend
-from baton.backends.base import Draw, Span
+from baton.backends.step import Draw, Span, Step
 from baton.checkpoints import open_checkpoint
 from baton.models import load_network
 from baton.request.errors import SetupError
@@ -63,19 +63,20 @@ def test_recorded_decode_steps_equal_direct_ones():
 def test_kv_moves_between_caches():
     backend = backend_on_cpu("torch")
     network = load_network(open_checkpoint(tiny_llama()), backend)
-    source, target = (backend.kv_cache(network.kv_shape, 4) for _ in range(2))
+    source, target = (backend.cache(network.cache_shape, 4) for _ in range(2))
     expected = backend.executor(network, source, 500).logits([Span(TOKENS[:21], 0, [0, 1], 1)])
-    rows = source.read(np.arange(20, dtype=np.int32))
-    assert rows.nbytes == 20 * network.kv_shape.token_bytes
-    target.write(np.arange(32, 52, dtype=np.int32), rows)
+    rows = source.read([0, 1], 0, 20)
+    assert rows.nbytes == 20 * network.cache_shape.token_bytes
+    target.write([2, 3], 0, rows)
     assert np.array_equal(backend.executor(network, target, 500).logits([Span(TOKENS[20:21], 20, [2, 3], 1)]), expected)
-    with pytest.raises(ValueError, match="slot"):
-        target.read(np.array([64], np.int32))
+    with pytest.raises(ValueError, match="outside"):
+        target.read([4], 0, 1)
 
 
 def test_draws_follow_their_rows_across_chunks_of_logits():
     executor, span = fresh(), Span(TOKENS, 0, PAGES, 80)
-    results = executor.step([span], [Draw(Sampling(temperature=0), 0, position) for position in range(80)])
+    draws = [Draw(Sampling(temperature=0), 0, position) for position in range(80)]
+    (results,) = executor.run(Step([Span(TOKENS, 0, PAGES, 80, draws)]))
     assert [token for token, _ in results] == executor.logits([span]).argmax(axis=1).tolist()
 
 

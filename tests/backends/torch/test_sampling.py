@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.backends.base import Draw
+from baton.backends.step import Draw
 from baton.backends.torch.sampling import sample
 from baton.request.generation import Sampling
 from tests.support.logits import log_softmax

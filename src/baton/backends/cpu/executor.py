@@ -1,80 +1,84 @@
-"""Records a network into a C++ program once, so that a step is one call."""
+"""Hands a network's operations to the C++ core once, which then runs a whole step without Python."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from baton.backends.base import Draw, Span
+from baton.backends.base import Executor
 from baton.backends.cpu import _core
-from baton.backends.ops import Activation, Attention, Network, Rope
+from baton.backends.network import Adapter, Network
+from baton.backends.ops import Operation
+from baton.backends.step import Copy, Outcome, PageCopy, Span, Step
 from baton.request.events import Logprob
 
+_Progress = Callable[[], None] | None
 
-class CpuExecutor:
-    def __init__(self, program: _core.Program, network: Network, tokens: int) -> None:
-        result: Any = network.forward(_Recorder(program))
-        head: Any = network.head
-        program.finish(result, head)
-        self._program = program
-        self._vocab_size = network.vocab_size
-        self._tokens = min(tokens, network.vocab_size)
 
-    def step(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[tuple[int, Logprob | None]]:
+class CpuExecutor(Executor):
+    def __init__(self, machine: _core.Machine, cache: _core.Cache, network: Network, tokens: int) -> None:
+        places = {operation: place for place, operation in enumerate(network.program)}
+        lowered = [(type(each).__name__, _fields(each, places, network.layer_of.get(each))) for each in places]
+        self._program = _core.Program(machine, cache, lowered, network.head, network.soft_cap or 0.0)
+        self._cache = cache
+        self._operations = len(places)
+        self._width = network.output_width
+        self._tokens = min(tokens, self._width)
+
+    def run(self, step: Step, progress: _Progress = None) -> list[Outcome]:
+        self._copy(step.before)
+        self._program.run(step.spans, progress)
+        self._copy(step.after)
+        outcomes: list[Outcome] = []
+        row = 0
+        for draws, neighbours in groupby(step.spans, lambda span: bool(span.draws) or not span.outputs):
+            spans = list(neighbours)
+            count, at = sum(span.outputs for span in spans), 0
+            served = self._draw(row, spans, progress) if draws else self._rows(row, count)
+            for span in spans:
+                outcomes.append(served[at : at + span.outputs])
+                at += span.outputs
+            row += count
+        return outcomes
+
+    def add_adapter(self, name: str, adapter: Adapter) -> None:
+        self._program.add_adapter(name, [adapter.get(place, ()) for place in range(self._operations)])
+
+    def remove_adapter(self, name: str) -> None:
+        self._program.remove_adapter(name)
+
+    def _copy(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            if isinstance(copy, PageCopy):
+                self._cache.copy_page(*copy)
+            else:
+                self._cache.copy_state(*copy)
+
+    def _draw(self, row: int, spans: list[Span], progress: _Progress) -> Outcome:
+        if any(len(span.draws) != span.outputs for span in spans):
+            raise ValueError("there must be one draw for each output row")
+        draws = [draw for span in spans for draw in span.draws]
+        drawn = self._program.serve(row, draws, self._tokens, progress)
         return [
             (token, None if draw.logprobs is None else Logprob(logprob, top))
-            for draw, (token, logprob, top) in zip(draws, self._program.step(spans, draws, self._tokens), strict=True)
+            for draw, (token, logprob, top) in zip(draws, drawn, strict=True)
         ]
 
-    def logits(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        out = np.empty((sum(span.outputs for span in spans), self._vocab_size), np.float32)
-        self._program.logits(spans, out)
-        return out
+    def _rows(self, row: int, count: int) -> Outcome:
+        rows = np.empty((count, self._width), np.float32)
+        self._program.outputs(row, rows)
+        return rows
 
 
-class _Recorder:
-    """`Ops` in which a tensor is the index of the operation that makes it."""
-
-    def __init__(self, program: _core.Program) -> None:
-        self._program = program
-        self._turns: dict[tuple[bytes, float], int] = {}
-
-    def embed(self, tokens: Any, positions: Any = None) -> Any:
-        return self._program.embed(tokens, positions)
-
-    def rms_norm(self, x: Any, weight: Any, epsilon: float) -> Any:
-        return self._program.normalize(x, weight, None, epsilon)
-
-    def layer_norm(self, x: Any, weight: Any, bias: Any, epsilon: float) -> Any:
-        return self._program.normalize(x, weight, bias, epsilon)
-
-    def linear(self, x: Any, matrix: Any, residual: Any = None) -> Any:
-        return self._program.linear(x, matrix, residual)
-
-    def activate(self, x: Any, function: Activation, gated: bool) -> Any:
-        return self._program.activate(x, _core.Activation[function], gated)
-
-    def attend(self, qkv: Any, attention: Attention) -> Any:
-        turns = self._turns_of(attention.rope) if attention.rope else None
-        query_norm: Any = attention.query_norm
-        key_norm: Any = attention.key_norm
-        return self._program.attend(
-            qkv,
-            turns,
-            attention.layer,
-            attention.heads,
-            attention.scale,
-            attention.window,
-            query_norm,
-            key_norm,
-            attention.norm_epsilon,
-        )
-
-    def _turns_of(self, rope: Rope) -> int:
-        """Layers with the same RoPE share one table of cosines and sines a step."""
-        frequencies = np.ascontiguousarray(rope.frequencies, np.float32)
-        key = (frequencies.tobytes(), rope.gain)
-        if key not in self._turns:
-            self._turns[key] = self._program.turns(frequencies, rope.gain)
-        return self._turns[key]
+def _fields(operation: Operation, places: dict[Operation, int], layer: int | None) -> dict[str, Any]:
+    """As `Definition` in csrc/operation.h takes them. Tuples are for Python alone."""
+    fields = {}
+    for name, value in (vars(operation) | {"layer": layer}).items():
+        if isinstance(value, Operation):
+            fields[name] = _core.Input(places[value])
+        elif isinstance(value, np.ndarray):
+            fields[name] = np.ascontiguousarray(value, np.float32).ravel()
+        elif value is not None and not isinstance(value, tuple):
+            fields[name] = value
+    return fields

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.base import PAGE_TOKENS, Span
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.backends.step import Span
 
 TILE_TOKENS = 64
 _COLUMNS = 6

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.backends.base import Span
+from baton.backends.step import Span
 from baton.backends.torch.batch import Batch, Layout
 
 Pass = Callable[[], Tensor]

@@ -4,20 +4,29 @@ PyTorch picks its arithmetic by a tensor's shape. So anything but +, - and * is 
 and matmul in tiles of one size, which keeps a row's bits apart from the rest of the batch.
 """
 
-from typing import cast
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.backends.base import PAGE_TOKENS
-from baton.backends.ops import Activation, Attention
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.backends.ops import Activation, Attend
 from baton.backends.torch.batch import Batch
+from baton.backends.torch.kernels import Vectors
 from baton.backends.torch.weights import Block
 
 _TILE_ROWS = 16
 _OUTPUTS_AT_ONCE = 2048  # bounds how much of a quantized matrix is ever expanded
 _HALF_MAX = torch.finfo(torch.float16).max
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor) -> None:
@@ -39,41 +48,67 @@ def matmul(x: Tensor, block: Block, bias: Tensor | None, out: Tensor, accumulate
 def activate(x: Tensor, function: Activation, gated: bool, out: Tensor) -> None:
     width = out.shape[1]
     for row, result in zip(x, out, strict=True):
-        value = functional.silu(row[:width]) if function == "silu" else functional.gelu(row[:width], approximate="tanh")
+        value = _FUNCTIONS[function](row[:width])
         result[:] = value * row[width:] if gated else value
 
 
-def attend(
-    qkv: Tensor, attention: Attention, frequencies: Tensor | None, batch: Batch, cache: Tensor, out: Tensor
-) -> None:
-    _, _, kv_heads, head_size = cache.shape
+def attend(x: Tensor, layer: Attend, vectors: Vectors, batch: Batch, cache: Tensor, out: Tensor) -> None:
     positions = batch.positions.tolist()
     queries = {}
     for row, slot in enumerate(batch.slots.tolist()):
         if slot >= 0:
-            query, key, value = qkv[row].view(-1, head_size).tensor_split([attention.heads, attention.heads + kv_heads])
-            if attention.query_norm is not None:
-                query = _rms(query, cast(Tensor, attention.query_norm), attention.norm_epsilon)
-            if attention.key_norm is not None:
-                key = _rms(key, cast(Tensor, attention.key_norm), attention.norm_epsilon)
-            if attention.rope is not None and frequencies is not None:
-                query, key = (_turn(each, positions[row] * frequencies, attention.rope.gain) for each in (query, key))
-            cache[:, slot] = torch.stack((key, value)).clamp(-_HALF_MAX, _HALF_MAX).half()
-            queries[row] = query.view(kv_heads, -1, head_size) * attention.scale
+            queries[row], key_and_value = _prepare(x[row], layer, vectors, positions[row])
+            if key_and_value is not None:
+                cache[:, slot] = key_and_value
 
     out.zero_()
     tiles = (batch.tile_starts.tolist(), batch.tile_sizes.tolist(), batch.tile_pages.tolist())
     for start, size, first_page in zip(*tiles, strict=True):
-        known = torch.arange(positions[start] + size)
-        slots = (
-            batch.pages[first_page + known // PAGE_TOKENS] * PAGE_TOKENS + known % PAGE_TOKENS if size else known[:0]
-        )
-        keys, values = cache[:, slots].float().transpose(1, 2)
+        if not size:
+            continue
+        first = max(0, positions[start] + 1 - layer.window) if layer.window else 0
+        known = torch.arange(first, positions[start] + size, device=x.device)
+        slots = batch.pages[first_page + known // PAGE_TOKENS] * PAGE_TOKENS + known % PAGE_TOKENS
+        stored = cache[:, slots].float().transpose(1, 2)
         for row in range(start, start + size):
-            end = positions[row] + 1
-            seen = slice(max(0, end - (attention.window or end)), end)
-            weights = (queries[row] @ keys[:, seen].mT).softmax(dim=-1)
-            out[row] = (weights @ values[:, seen]).flatten()
+            end = positions[row] + 1 - first
+            out[row] = _mix(queries[row], stored[:, :, max(0, end - (layer.window or end)) : end], layer, vectors)
+
+
+def attend_text(x: Tensor, layer: Attend, vectors: Vectors, out: Tensor) -> None:
+    """An encoder's attention over one whole text."""
+    queries, pairs = zip(*(_prepare(row, layer, vectors, at) for at, row in enumerate(x)), strict=True)
+    stored = torch.stack(pairs, dim=2).float()
+    for query, result in zip(queries, out, strict=True):
+        result[:] = _mix(query, stored, layer, vectors)
+
+
+def _prepare(row: Tensor, layer: Attend, vectors: Vectors, position: int) -> tuple[Tensor, Tensor | None]:
+    """Queries by KV head, and unless they are another layer's, the keys and values to store."""
+    query, key, value = row.view(-1, layer.head_size).tensor_split([layer.heads, layer.heads + layer.kv_heads])
+
+    def finished(heads: Tensor, norm: str) -> Tensor:
+        if norm in vectors:
+            heads = _rms(heads, vectors[norm], layer.norm_epsilon)
+        if layer.rope and norm != "value_norm":
+            heads = _turn(heads, position * vectors["frequencies"], layer.rope.gain)
+        return heads
+
+    query = finished(query, "query_norm").view(layer.kv_heads, -1, layer.head_size) * layer.scale
+    if layer.shares:
+        return query, None
+    pair = finished(key, "key_norm"), finished(key if layer.value_is_key else value, "value_norm")
+    return query, torch.stack(pair).clamp(-_HALF_MAX, _HALF_MAX).half()
+
+
+def _mix(query: Tensor, stored: Tensor, layer: Attend, vectors: Vectors) -> Tensor:
+    keys, values = stored[0], stored[1]
+    scores = query @ keys.mT
+    if layer.soft_cap:
+        scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
+    if "sinks" in vectors:
+        scores = torch.cat((scores, vectors["sinks"].view(layer.kv_heads, -1, 1)), dim=-1)
+    return (scores.softmax(dim=-1)[..., : keys.shape[1]] @ values).flatten()
 
 
 def _rms(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -81,6 +116,6 @@ def _rms(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _turn(heads: Tensor, angles: Tensor, gain: float) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
+    first, second, rest = heads.tensor_split([len(angles), 2 * len(angles)], dim=-1)
     cos, sin = angles.cos() * gain, angles.sin() * gain
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.base import Draw
+from baton.backends.step import Draw
 from baton.request.events import Logprob
 from baton.request.generation import Sampling
 
@@ -35,16 +35,35 @@ def sample(logits: Tensor, draws: Sequence[Draw], tokens: int) -> list[tuple[int
     finite = logits.isfinite().all(dim=1)
     logits = logits.nan_to_num(0.0, 0.0, 0.0)  # such rows are refused below, but must yield indexes in range
     chosen = upload(np.array(given, np.int64), logits.device)
+    weights = None
     if -1 in given:
-        chosen = torch.where(chosen < 0, _choose(logits[:, :tokens].clone(), draws), chosen)
+        drawn, weights = _choose(logits[:, :tokens].clone(), draws)
+        chosen = torch.where(chosen < 0, drawn, chosen)
     chosen = torch.where(finite, chosen, -1)
     if all(draw.logprobs is None for draw in draws):
         return [(token, None) for token in chosen.tolist()]
     logprobs = _logprobs(logits, chosen.clamp(min=0), draws, tokens)
+    for row, (draw, token) in enumerate(zip(draws, chosen.tolist(), strict=True)):
+        if draw.processed and draw.logprobs is not None and token >= 0:
+            certain = weights is None or draw.given is not None or not draw.sampling.temperature
+            logprobs[row] = _processed(None if weights is None or certain else weights[row], token, draw.logprobs)
     return [(token, logprob if token >= 0 else None) for token, logprob in zip(chosen.tolist(), logprobs, strict=True)]
 
 
-def _choose(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _processed(weights: Tensor | None, token: int, count: int) -> Logprob:
+    """Among the tokens that could have been drawn. Without weights, the choice was certain."""
+    if weights is None:
+        return Logprob(0.0, [(token, 0.0)][:count])
+    total, ids = weights.sum().item(), _likeliest(weights.float()[None], count)[0]
+    top = [
+        (id, math.log(weight / total)) for id, weight in zip(ids.tolist(), weights[ids].tolist(), strict=True) if weight
+    ]
+    return Logprob(math.log(weights[token].item() / total), top)
+
+
+def _choose(scores: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor | None]:
+    """The tokens, and unless all draws are greedy, the weights that they were drawn by."""
+    weights = None
     _penalize_and_bias(scores, draws)
     _mask(scores, draws)
     best, chosen = scores.max(dim=1)  # the first of equals
@@ -58,7 +77,7 @@ def _choose(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
         total = reached[:, -1:]
         drawn = torch.searchsorted(reached, torch.minimum((uniform * total).long(), total - 1), right=True)
         chosen = torch.where(temperature[:, 0] > 0, drawn[:, 0], chosen)
-    return torch.where(best > -math.inf, chosen, -1)
+    return torch.where(best > -math.inf, chosen, -1), weights
 
 
 def _weights(shifted: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -55,8 +56,12 @@ class DeviceMatrix:
     bias: Tensor | None
 
     @property
-    def outputs(self) -> int:
+    def rows(self) -> int:
         return sum(len(block.values) for block in self.blocks)
+
+    @cached_property
+    def columns(self) -> int:
+        return self.blocks[0].rows(slice(1)).shape[1]
 
 
 def upload_parts(parts: Sequence[NDArray[Any] | Quantized], device: torch.device) -> list[Block]:

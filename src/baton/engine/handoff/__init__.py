@@ -22,4 +22,4 @@ def open_handoff(config: EngineConfig, folder: Path, jobs: Jobs, runner: Runner)
         addresses.append(f"tcp://{host}:0")
     transport = create_transport("zmq", key=config.cluster_key, encrypt=not config.trusted_network)
     listeners = [transport.listen(address, Chunk) for address in addresses]
-    return Sender(transport, folder, jobs, runner), Receiver(listeners, jobs.scheduler, runner, config.lease_seconds)
+    return Sender(transport, folder, jobs, runner), Receiver(listeners, jobs, runner, config.lease_seconds)

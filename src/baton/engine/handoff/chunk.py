@@ -8,17 +8,20 @@ from msgspec import Struct
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """KV rows for the positions from `begin` on. One without rows asks whether the send is welcome."""
+    """KV rows for the positions from `begin` on. One without rows asks whether the send is welcome.
+
+    After the last row comes the state at `end`, if the model has one, in pieces from byte `begin` on.
+    """
 
     id: str  # of the send
     lease: str
     secret: str
     fingerprint: str
-    token_hash: bytes  # of all the tokens before `end`
+    token_hash: bytes  # of the salt, and all the tokens before `end`
     begin: int
     end: int  # of the whole send
-    rows: np.ndarray  # the codec knows the bare class only
+    data: np.ndarray  # bytes, opaque here: [tokens, bytes a token], or one axis for a state
 
 
-def hash_tokens(tokens: list[int]) -> bytes:
-    return hashlib.sha256(array("I", tokens)).digest()
+def hash_tokens(tokens: list[int], salt: str = "") -> bytes:
+    return hashlib.sha256(hashlib.sha256(salt.encode()).digest() + array("I", tokens).tobytes()).digest()

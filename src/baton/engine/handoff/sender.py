@@ -5,9 +5,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from baton.backends.base import Bytes
 from baton.engine.handoff.chunk import Chunk, hash_tokens
 from baton.engine.jobs import Job, Jobs
 from baton.engine.runner import Runner
+from baton.engine.variants import Variant
 from baton.request.commands import Done, Lease, RemoteSend
 from baton.request.errors import Conflict, InvalidRequest, SetupError, Unavailable
 from baton.request.events import Failed
@@ -21,15 +23,16 @@ RENEW_SECONDS = 2.0  # a send that waits its turn keeps its lease alive
 IDLE_SECONDS = 60.0  # then a connection is closed
 
 
-class Send(Job):
+class SendJob(Job):
     """It joins the scheduler only once the receiver has welcomed it, so a refused one computes nothing."""
 
-    def __init__(self, peer: Peer, command: RemoteSend, label: str) -> None:
-        super().__init__(peer, command.id, command.tokens)
+    def __init__(self, peer: Peer, command: RemoteSend, variant: Variant, label: str, state_bytes: int) -> None:
+        super().__init__(peer, command.id, command.tokens, variant, command.cache_salt)
         self.label = label  # unlike `id`, unique over all front ends
         self.lease = command.lease
-        self.token_hash = hash_tokens(command.tokens)
+        self.token_hash = hash_tokens(command.tokens, command.cache_salt)
         self.sent = min(max(command.begin, command.lease.begin), self.target)
+        self.state_left = state_bytes if self.sent < self.target else 0
         self.welcomed = False
         self.unanswered = 0
         self.posted_at = self.heard_at = 0.0
@@ -39,15 +42,15 @@ class Send(Job):
 class _Channel:
     connection: Connection[Done | Failed]
     used_at: float
-    sends: dict[str, Send] = field(default_factory=dict)
+    sends: dict[str, SendJob] = field(default_factory=dict)
     unanswered: int = 0
 
 
 class Sender:
     def __init__(self, transport: Transport, folder: Path, jobs: Jobs, runner: Runner) -> None:
         self.sent_tokens = 0
-        self._transport, self._folder, self._jobs, self._runner = transport, folder, jobs, runner
-        self._chunk_tokens = max(CHUNK_BYTES // runner.token_bytes, 1)
+        self._transport, self._folder, self._jobs, self._cache = transport, folder, jobs, runner.cache
+        self._chunk_tokens = max(CHUNK_BYTES // max(self._cache.token_bytes, 1), 1)
         self._channels: dict[str, _Channel] = {}
         self._labels = itertools.count()
 
@@ -59,15 +62,16 @@ class Sender:
     def active(self) -> bool:
         return any(channel.sends for channel in self._channels.values())
 
-    def start(self, peer: Peer, command: RemoteSend, fingerprint: str) -> None:
+    def start(self, peer: Peer, command: RemoteSend) -> None:
         """Raises before anything is registered."""
         lease, end = command.lease, len(command.tokens)
-        if lease.fingerprint != fingerprint:
-            raise Conflict(f"the receiver has fingerprint {lease.fingerprint}, and the sender {fingerprint}")
+        variant = self._jobs.variants.find(command.adapter)
+        if lease.fingerprint != variant.fingerprint:
+            raise Conflict(f"the receiver has fingerprint {lease.fingerprint}, and the sender {variant.fingerprint}")
         if not 0 <= command.begin <= end <= lease.end:
             raise InvalidRequest(f"the range [{command.begin}, {end}) does not fit a lease that ends at {lease.end}")
         channel = self._channel(lease)
-        send = Send(peer, command, str(next(self._labels)))
+        send = SendJob(peer, command, variant, str(next(self._labels)), self._cache.state_bytes)
         self._jobs.register(send)
         channel.sends[send.label] = send
 
@@ -129,25 +133,35 @@ class Sender:
             if not send.live:
                 del channel.sends[send.label]
 
-    def _advance(self, channel: _Channel, send: Send, now: float) -> None:
+    def _advance(self, channel: _Channel, send: SendJob, now: float) -> None:
         if send.unanswered and now - send.heard_at > SILENCE_SECONDS:
             raise PeerLost(f"{channel.connection.address} has not answered for {SILENCE_SECONDS:g} s")
         while send.sent < send.computed and channel.unanswered < WINDOW_CHUNKS:
-            self._post(channel, send, min(send.computed, send.sent + self._chunk_tokens), now)
+            self._post_rows(channel, send, min(send.computed, send.sent + self._chunk_tokens), now)
+        while send.state_left and send.sent == send.computed == send.target and channel.unanswered < WINDOW_CHUNKS:
+            begin = self._cache.state_bytes - send.state_left
+            piece = self._cache.read_state(send.table.state, begin, begin + min(send.state_left, CHUNK_BYTES))
+            self._post(channel, send, begin, piece, now)
+            send.state_left -= len(piece)
         if send.unanswered:
             return
-        if send.welcomed and send.sent == send.target:
+        if send.welcomed and send.sent == send.target and not send.state_left:
             self._jobs.end(send, Done(send.id))
         elif not send.welcomed or (now - send.posted_at > RENEW_SECONDS and self._jobs.scheduler.running):
             # With nothing running, leases hold the pages. Two engines must not renew each other's for ever.
-            self._post(channel, send, send.sent, now)
+            self._post_rows(channel, send, send.sent, now)
 
-    def _post(self, channel: _Channel, send: Send, end: int, now: float) -> None:
-        lease, rows = send.lease, self._runner.read(send.table, send.sent, end)
-        proof = lease.name, lease.secret, lease.fingerprint, send.token_hash
-        channel.connection.post([Chunk(send.label, *proof, send.sent, send.target, rows)])
+    def _post_rows(self, channel: _Channel, send: SendJob, end: int, now: float) -> None:
+        begin = send.sent if end > send.sent else 0  # one that only asks may hold no pages
+        rows = self._cache.read(send.table.pages, begin, begin + end - send.sent)
+        self._post(channel, send, send.sent, rows, now)
+        self.sent_tokens += end - send.sent
+        send.sent = end
+
+    def _post(self, channel: _Channel, send: SendJob, begin: int, data: Bytes, now: float) -> None:
+        proof = send.lease.name, send.lease.secret, send.lease.fingerprint, send.token_hash
+        channel.connection.post([Chunk(send.label, *proof, begin, send.target, data)])
         channel.unanswered += 1
         if not send.unanswered:
             send.heard_at = now
-        self.sent_tokens += end - send.sent
-        send.sent, send.unanswered, send.posted_at = end, send.unanswered + 1, now
+        send.unanswered, send.posted_at = send.unanswered + 1, now

@@ -12,14 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.base import PAGE_TOKENS
-from baton.backends.ops import Attention
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.backends.ops import Attend
+from baton.backends.torch import reference
 from baton.backends.torch.batch import TILE_TOKENS, Batch
+from baton.backends.torch.kernels import Vectors
 
 
-def attend(
-    qkv: Tensor, attention: Attention, frequencies: Tensor | None, batch: Batch, cache: Tensor, out: Tensor
-) -> None:
+def attend(qkv: Tensor, attention: Attend, vectors: Vectors, batch: Batch, cache: Tensor, out: Tensor) -> None:
+    if not covers(attention):
+        return reference.attend(qkv, attention, vectors, batch, cache, out)
     keys, values = cache
     heads, (_, kv_heads, head_size) = attention.heads, keys.shape
     padded = max(16, triton.next_power_of_2(head_size))
@@ -29,9 +31,9 @@ def attend(
         qkv,
         batch.positions,
         batch.slots,
-        frequencies,
-        attention.query_norm,
-        attention.key_norm,
+        vectors.get("frequencies"),
+        vectors.get("query_norm"),
+        vectors.get("key_norm"),
         queries,
         keys,
         values,
@@ -61,6 +63,15 @@ def attend(
         num_stages=3 if padded <= 128 else 2,
         enable_fp_fusion=False,
     )
+    return None
+
+
+def covers(layer: Attend) -> bool:
+    """Any other layer runs on the plain kernel, which no graph can record."""
+    plain = (
+        layer.sinks is None and layer.value_norm is None and not (layer.soft_cap or layer.value_is_key or layer.shares)
+    )
+    return plain and (layer.rope is None or layer.rope.width == layer.head_size)
 
 
 @triton.jit

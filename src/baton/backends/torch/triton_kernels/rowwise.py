@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.backends.ops import Activation
+from baton.backends.torch import reference
 
 _ACTIVATE_BLOCK = 1024
 
@@ -18,6 +19,9 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Te
 
 
 def activate(x: Tensor, function: Activation, gated: bool, out: Tensor) -> None:
+    if function not in ("silu", "gelu_tanh"):
+        reference.activate(x, function, gated, out)
+        return
     rows, width = out.shape
     _activate[(rows, triton.cdiv(width, _ACTIVATE_BLOCK))](
         x, out, width, function == "silu", gated, _ACTIVATE_BLOCK, enable_fp_fusion=False

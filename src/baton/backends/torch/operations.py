@@ -1,0 +1,103 @@
+"""Each operation of `baton.backends.ops` on one batch. Elementwise +, - and * are exact, so PyTorch's own will do."""
+
+from collections import defaultdict
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.backends import ops
+from baton.backends.layer_cache import WindowKV
+from baton.backends.torch import reference
+from baton.backends.torch.kernels import linear
+from baton.backends.torch.program import Lowering, Pass
+from baton.backends.torch.sampling import upload
+from baton.backends.torch.weights import DeviceMatrix
+
+
+def _embed(op: ops.Embed, now: Pass) -> Tensor:
+    index = now.batch.tokens if op.by == "token" else now.batch.positions
+    if op.by == "text":
+        index = torch.zeros_like(index)
+        for span, rows in now.rows_by_span():
+            index[rows] = 0 if not span.second_text else now.batch.positions[rows] >= span.second_text
+    return cast(DeviceMatrix, op.table).blocks[0].rows(index + op.offset if op.offset else index)
+
+
+def _linear(op: ops.Linear, now: Pass) -> Tensor:
+    kernels, dtype = now.program.kernels, now.program.dtype
+    x, residual = now[op.x].to(dtype).contiguous(), op.residual and now[op.residual]
+    if op.residual and now.readers[op.residual] > 1:
+        residual = now[op.residual].clone()
+    out = linear(kernels, x, cast(DeviceMatrix, op.matrix), residual)
+    users = defaultdict[str, list[int]](list)
+    for span, rows in now.rows_by_span() if now.program.adapters else ():
+        if span.adapter and now.place in now.program.adapters[span.adapter]:
+            users[span.adapter] += range(rows.start, rows.stop)
+    for name, listed in users.items():
+        index = upload(np.array(listed, np.int64), x.device)
+        for first_row, down, up in now.program.adapters[name][now.place]:
+            low = linear(kernels, x[index].float(), cast(DeviceMatrix, down))
+            out[index, first_row : first_row + up.rows] += linear(kernels, low, cast(DeviceMatrix, up))
+    return out
+
+
+def _norm(op: ops.Norm, now: Pass) -> Tensor:
+    vectors, out, size = now.program.vectors[op], now.empty(op), len(op.weight)
+    x = now[op.x].contiguous().view(-1, size)
+    now.program.kernels.norm(x, vectors["weight"], vectors.get("bias"), op.epsilon, out.view(-1, size))
+    return out
+
+
+def _activate(op: ops.Activate, now: Pass) -> Tensor:
+    now.program.kernels.activate(now[op.x].contiguous(), op.function, op.gated, out := now.empty(op))
+    return out
+
+
+def _attend(op: ops.Attend, now: Pass) -> Tensor:
+    x, out = now[op.x].contiguous(), now.empty(op)
+    vectors = now.program.vectors[op] | (now.program.vectors[op.rope] if op.rope else {})
+    if not op.causal:
+        for _, rows in now.rows_by_span():
+            reference.attend_text(x[rows], op, vectors, out[rows])
+        return out
+    kept = (op.shares or op).cache
+    batch = now.batch_in_ring(kept) if isinstance(kept, WindowKV) else now.batch
+    now.program.kernels.attend(x, op, vectors, batch, now.cache_of(op), out)
+    return out
+
+
+def _convolve(op: ops.Convolve, now: Pass) -> Tensor:
+    vectors, out = now.program.vectors[op], torch.zeros_like(now[op.x])
+    for span, rows in now.rows_by_span():
+        state = now.cache_of(op)[span.state].view(-1, op.width)
+        inputs = torch.cat((state if span.start else torch.zeros_like(state), now[op.x][rows]))
+        for tap, weights in enumerate(vectors["weights"]):
+            out[rows] += inputs[tap : tap + len(span.tokens)] * weights
+        state.copy_(inputs[-len(state) :])
+    return out + vectors["bias"] if "bias" in vectors else out
+
+
+def _pool(op: ops.Pool, now: Pass) -> Tensor:
+    out = torch.zeros_like(now[op.x])
+    for _, rows in now.rows_by_span():
+        text = now[op.x][rows].clone()  # a sum's order may depend on where its input is aligned
+        out[rows.stop - 1] = text.mean(dim=0) if op.how == "mean" else text[0]
+    return out
+
+
+LOWERINGS: dict[type[ops.Operation], Lowering] = {
+    ops.Embed: _embed,
+    ops.Linear: _linear,
+    ops.Norm: _norm,
+    ops.Activate: _activate,
+    ops.Add: lambda op, now: now[op.x] + now[op.y],
+    ops.Multiply: lambda op, now: now[op.x] * now[op.y],
+    ops.Scale: lambda op, now: now[op.x] * now.program.vectors[op]["factors"],
+    ops.Slice: lambda op, now: now[op.x][:, op.start : op.end].clone(),
+    ops.Rope: lambda op, now: now.batch.positions,  # attention's kernels make the angles themselves
+    ops.Attend: _attend,
+    ops.Convolve: _convolve,
+    ops.Pool: _pool,
+}

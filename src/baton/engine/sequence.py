@@ -1,0 +1,76 @@
+"""What the scheduler knows of a piece of work. There are no phases: a sequence has tokens known and tokens computed."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.backends.step import Outcome, Span
+from baton.engine.pool import PageTable
+
+_arrivals = itertools.count()
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """The sequences of one client request: its choices, over all its prompts."""
+
+    client: str
+    priority: int  # lower goes first, among the client's own prompts
+    arrival: int
+    waiting: OrderedDict[Any, int] = field(default_factory=OrderedDict)  # and their lengths; preempted ones first
+    waiting_tokens: int = 0
+    running: int = 0
+    served_at: int = 0  # the last step that computed part of a prompt
+
+
+class Sequence:
+    """Its owner appends to `tokens`, and moves `target` and `first_output` on. The rest is the scheduler's."""
+
+    call: Call  # from when it is added
+
+    def __init__(self, tokens: list[int], call_id: Hashable = None, client: str = "", priority: int = 0) -> None:
+        self.tokens = tokens
+        self.target = len(tokens)  # how many tokens are to be computed
+        self.first_output = len(tokens)  # tokens from this position on need logits, so no cache can supply them
+        self.arrival = next(_arrivals)
+        self.call_id, self.client, self.priority = self.arrival if call_id is None else call_id, client, priority
+        self.adapter = ""
+        self.computed = 0
+        self.cached: int | None = None  # how many tokens the cache supplied; None until it first runs
+        self.table = PageTable()
+        self.served_at = 0  # the last step that gave it a reply's token
+        self.refused_with = -1  # the room there was: saves matching its prefix again at every step
+        self.saves: dict[int, bool] = {}  # where its state is to be saved, and whether it is likely to be asked for
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first tokens a cache could supply."""
+        return min(self.first_output, self.target)
+
+    def landmarks(self) -> list[int]:
+        """Positions up to which other requests are likely to have the same tokens."""
+        return []
+
+    def ready(self) -> bool:
+        """Whether it can take part in this step."""
+        return True
+
+    def guess(self) -> float:
+        """The chance that each next token of a draft would be right."""
+        return 0.0
+
+    def draft(self, length: int) -> list[int]:
+        """At most that many tokens that may follow those known. The next `span` and `absorb` are for this draft."""
+        return []
+
+    def span(self, start: int, end: int, draft: list[int]) -> Span:
+        """By itself a sequence wants nothing, and only fills the cache."""
+        table = self.table
+        return Span(
+            self.tokens[start:end] + draft, start, table.pages, 0, (), table.state, self.adapter, 0, self.arrival
+        )
+
+    def absorb(self, outcome: Outcome, draft: list[int]) -> None:
+        """Take the outcome of its span."""
