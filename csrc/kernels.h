@@ -44,6 +44,19 @@ struct AttentionTask {
 // A row's weighted sum of values, its weights' total by lane, and its highest score.
 static constexpr size_t attention_row_floats(int size) { return padded(size) + 2 * kLanes; }
 
+constexpr int kLargestKey = 256;
+
+// The gated delta rule of one value head, or of some of its columns, over consecutive tokens.
+struct DeltaTask {
+  int tokens, key_size, columns;
+  const float *queries, *keys, *values;  // the first token's
+  const float *write, *forget;
+  size_t stride, gate_stride, out_stride;  // from one token to the next
+  float forget_bias, rate;
+  float* state;  // [columns / 16, rounded up][key_size][16]
+  float* out;
+};
+
 enum class Activation { kSilu, kGeluTanh, kGelu, kSigmoid, kTanh };
 
 struct Kernels {
@@ -53,10 +66,15 @@ struct Kernels {
   void (*merge_attention)(const float* later, int size, float* sums);
   // `sink`, if given, is the score of a position that has no value.
   void (*finish_attention)(const float* sums, int size, const float* sink, float* out);
+  void (*delta_rule)(const DeltaTask&);
   // Layer norm if there is a bias, RMS norm otherwise.
   void (*normalize)(const float* x, const float* weight, const float* bias, float epsilon, int size, float* out);
   // out = function(x), times `factor` if there is one.
   void (*activate)(Activation, const float* x, const float* factor, int size, float* out);
+  // out = g * sigmoid(slope * g) * (u + 1), where g = min(gate, limit) and u is `up` clamped to the limit.
+  void (*clamped_swiglu)(const float* gate, const float* up, float limit, float slope, int size, float* out);
+  // sums += x * factor
+  void (*add_scaled)(const float* x, float factor, int size, float* sums);
   // x = cap * tanh(x / cap)
   void (*soft_cap)(float cap, int size, float* x);
   // sums += x * y

@@ -24,6 +24,14 @@ INLINE Lanes gelu(Lanes x) {
   return x * if_less(x, 0.0f, tail, 1.0f - tail);
 }
 
+// log(1 + e^x) = max(x, 0) + 2 atanh(z), where z = e^-|x| / (2 + e^-|x|) is at most 1/3.
+INLINE Lanes softplus(Lanes x) {
+  const Lanes small = exp2(abs(x) * -kLog2E), z = small / (2.0f + small);
+  Lanes series = 0.0f;
+  UNROLLED for (int n = 15; n > 0; n -= 2) series = fma(series, z * z, 2.0f / n);
+  return fma(z, series, max(0.0f, x));
+}
+
 INLINE Lanes activated(Activation function, Lanes x) {
   switch (function) {
     case Activation::kSilu:

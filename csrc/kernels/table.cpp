@@ -4,6 +4,8 @@
 // keeps one copy of a shared inline function, which could be one that the processor cannot run.
 #include "kernels.h"
 #include "kernels/attention.h"
+#include "kernels/delta_rule.h"
+#include "kernels/experts.h"
 #include "kernels/rows.h"
 
 namespace baton {
@@ -13,8 +15,11 @@ extern const Kernels BATON_ISA_TABLE{
     .attend = attend,
     .merge_attention = merge_attention,
     .finish_attention = finish_attention,
+    .delta_rule = delta_rule,
     .normalize = normalize,
     .activate = activate,
+    .clamped_swiglu = clamped_swiglu,
+    .add_scaled = add_scaled,
     .soft_cap = soft_cap,
     .add_products = add_products,
     .rotate = rotate,

@@ -167,6 +167,48 @@ struct Slice : RowOperation<Slice> {
 };
 BATON_OPERATION(Slice);
 
+struct Pick : RowOperation<Pick> {
+  Pick(const Definition& given, const Cache&) : x(given.get<Input>("x")), size(given.get<int>("size")) {
+    require(size > 0, "a run needs elements");
+    for (float run : given.get<Vector>("order")) {
+      require(run >= 0 && run < x.width / size, "a run is outside its input");
+      starts.push_back(size_t(run) * size);
+    }
+    width = starts.size() * size;
+  }
+
+  void compute(const Pass& pass, int row, float* out) const {
+    for (size_t start : starts) out = std::copy_n(pass.row(x, row) + start, size, out);
+  }
+
+  Input x;
+  int size;
+  std::vector<size_t> starts;
+};
+BATON_OPERATION(Pick);
+
+struct ScaleByPosition : RowOperation<ScaleByPosition> {
+  ScaleByPosition(const Definition& given, const Cache&)
+      : x(given.get<Input>("x")),
+        factors(given.get<Vector>("factors")),
+        period(given.get<int>("period")),
+        columns(given.get<int>("columns")) {
+    require(!factors.empty() && period > 0 && size_t(columns) <= x.width, "a scale does not fit its input");
+    width = x.width;
+  }
+
+  void compute(const Pass& pass, int row, float* out) const {
+    const size_t index = std::min<size_t>(pass.batch.rows[row].position / period, factors.size() - 1);
+    multiply(pass.row(x, row), columns, &factors[index], 1, out);
+    std::copy(pass.row(x, row) + columns, pass.row(x, row + 1), out + columns);
+  }
+
+  Input x;
+  Vector factors;
+  int period, columns;
+};
+BATON_OPERATION(ScaleByPosition);
+
 }  // namespace
 
 Activation activation_named(const std::string& name) {

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from baton.checkpoints import read_text_files
 from baton.checkpoints.locate import locate
+from tests.models.catalog import FAMILIES, MULTIMODAL, decoder
 from tests.support.logits import (
     BACKENDS,
     backend_on_cpu,
@@ -18,30 +19,6 @@ from tests.support.logits import (
 )
 from tests.support.models import SMOLLM
 
-
-def decoder(heads: int, kv_heads: int, width: int, **options):
-    sizes = {"vocab_size": 259, "intermediate_size": 96, "num_hidden_layers": 2, "max_position_embeddings": 256}
-    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": width} | options
-
-
-GPT2 = {"vocab_size": 259, "n_embd": 128, "n_head": 2, "n_layer": 2, "n_positions": 128}
-FAMILIES = {
-    "llama": ("llama", decoder(4, 1, 512, dtype="bfloat16")),
-    "llama with biases": ("llama", decoder(2, 2, 160, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)),
-    "mistral": ("mistral", decoder(4, 1, 160, head_dim=128, sliding_window=21, dtype="float16")),
-    "mistral without a window": ("mistral", decoder(2, 1, 128, sliding_window=None)),
-    "qwen2": ("qwen2", decoder(7, 1, 448, tie_word_embeddings=True, rope_theta=1e6, sliding_window=8)),
-    "qwen2 with a window": (
-        "qwen2",
-        decoder(2, 1, 128, use_sliding_window=True, sliding_window=9, max_window_layers=1),
-    ),
-    "qwen3": ("qwen3", decoder(4, 2, 128, head_dim=128, tie_word_embeddings=True, dtype="bfloat16")),
-    "gpt2": ("gpt2", GPT2),
-    "gpt2 with options": (
-        "gpt2",
-        GPT2 | {"n_inner": 96, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
-    ),
-}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 ROPE_SPELLINGS = [
@@ -74,6 +51,15 @@ def assert_matches_transformers(folder, tokens):
 def test_family(tmp_path, family):
     model_type, config = FAMILIES[family]
     assert_matches_transformers(save_random_model(tmp_path, model_type, **config), random_tokens(75))
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, model_type):
+    save_random_model(tmp_path, model_type, **MULTIMODAL[model_type])
+    tokens = random_tokens(40)
+    assert (
+        divergence(transformers_logits(tmp_path, tokens), baton_logits(tmp_path, tokens, backend_on_cpu("cpu"))) < 1e-4
+    )
 
 
 @pytest.mark.parametrize("spelling", ROPE_SPELLINGS, ids=json.dumps)

@@ -1,5 +1,6 @@
 """Logits from a Baton backend and from transformers, and the distance between them."""
 
+import copy
 import itertools
 from pathlib import Path
 from typing import Any
@@ -38,10 +39,10 @@ def baton_logits(model: str | Path, tokens: list[int], backend: Backend) -> np.n
 
 def transformers_logits(model: str | Path, tokens: list[int]) -> np.ndarray:
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.set_num_threads(1)
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    reference = _auto_class(AutoConfig.from_pretrained(model)).from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
         return reference(torch.tensor([tokens])).logits[0].numpy()
 
@@ -49,17 +50,30 @@ def transformers_logits(model: str | Path, tokens: list[int]) -> np.ndarray:
 def save_random_model(folder: Path, model_type: str, dtype: str = "float32", **config: Any) -> Path:
     """Built and saved by transformers. Norms and biases are random too, or leaving one out would not show."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, **config))
-    for name, values in model.named_parameters():
-        if values.ndim == 2:
-            torch.nn.init.normal_(values, std=1.5 / values.shape[1] ** 0.5)
-        else:
-            torch.nn.init.normal_(values, mean=0.0 if name.endswith("bias") else 1.0, std=0.2)
+    ids = {} if "text_config" in config else {"bos_token_id": 1, "eos_token_id": 2}
+    settings = AutoConfig.for_model(model_type, **copy.deepcopy(ids | config))
+    model = _auto_class(settings).from_config(settings)
+    for name, values in model.state_dict().items():
+        if name.endswith("A_log"):  # from heads that forget at once to heads that keep the whole text
+            torch.nn.init.uniform_(values, -5, 2)
+        elif values.ndim > 1 and not name.endswith("bias"):
+            torch.nn.init.normal_(values, std=1.5 / values.shape[-1] ** 0.5)
+        elif values.is_floating_point():
+            centre = 0.0 if name.endswith("bias") or not values.any() else 1.0  # some norms multiply by 1 + weight
+            if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+                centre = 0.25  # they stand in for the scale that its attention lacks
+            torch.nn.init.normal_(values, mean=centre, std=0.2)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder
+
+
+def _auto_class(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 def random_tokens(count: int, vocab_size: int = 256, seed: int = 0) -> list[int]:

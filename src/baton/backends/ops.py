@@ -193,3 +193,94 @@ class Pool(OnRows):
     """A span is a whole text, and its last row becomes the mean of its rows, or its first row."""
 
     how: Literal["mean", "first"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pick(OnRows):
+    """Cuts `x` into runs of `size` elements, such as heads, and joins those that `order` numbers."""
+
+    size: int
+    order: Floats
+
+    @property
+    def width(self) -> int:
+        return self.size * len(self.order)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScaleByPosition(OnRows):
+    """Multiplies the first `columns` elements by factors[position // period], or past their end by the last."""
+
+    factors: Floats
+    period: int
+    columns: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeltaRule(OnRows):
+    """The gated delta rule over rows laid out as [queries | keys | values], one token after another.
+
+    Queries and keys get unit length, and neighbouring value heads share them. A value head's state S is a matrix:
+
+        S *= exp(rate * softplus(forget + forget_bias))
+        S += outer(key, sigmoid(write) * (value - key @ S))
+        result = query @ S / sqrt(key_size)
+    """
+
+    write: Operation  # these four have one number for each value head
+    forget: Operation
+    forget_bias: Floats
+    rates: Floats  # negative
+    key_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def width(self) -> int:
+        return len(self.rates) * self.value_size
+
+    @property
+    def cache(self) -> LayerCache:
+        return Recurrent(len(self.rates) * self.key_size * (self.value_size + -self.value_size % 16))
+
+    @property
+    def products(self) -> int:
+        return 8 * self.width * self.key_size  # four in floats, each of which costs two of a quantized matrix's
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(OnRows):
+    """From a logit for each expert: the numbers of the `count` best, and then their weights. Ties go to the first."""
+
+    count: int
+    function: Literal["softmax", "sigmoid"] = "softmax"  # makes weights of the logits
+    normalized: bool = True  # the chosen weights are divided by their sum + `epsilon`
+    epsilon: float = 0.0
+    bias: Floats | None = None  # is added to the logits
+    choice_bias: Floats | None = None  # is added to the sigmoids for the choice alone
+    scales: Floats | None = None  # each expert's weight is multiplied by its own, last of all
+
+    @property
+    def width(self) -> int:
+        return 2 * self.count
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(OnRows):
+    """residual + the weighted sum of down(function(gate) * up) over a row's experts, where [gate | up] = gate_up(x).
+
+    With a `limit`, the activation is g * sigmoid(slope * g) * (u + 1), where g = min(gate, limit) and u is `up`
+    clamped to the limit on both sides.
+    """
+
+    route: Route
+    gate_up: list[Matrix]
+    down: list[Matrix]
+    function: Activation = "silu"
+    limit: float | None = None
+    slope: float = 1.0
+    residual: Operation | None = None
+
+    @property
+    def products(self) -> int:
+        return self.route.count * 3 * self.down[0].rows * self.down[0].columns

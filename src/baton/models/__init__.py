@@ -8,18 +8,46 @@ from pathlib import Path
 
 from baton.backends.network import Loader, Network
 from baton.checkpoints.checkpoint import Checkpoint
-from baton.models import gpt2, llama, mistral, qwen
+from baton.models import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    ministral3,
+    mistral,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from baton.models.builder import Builder
 from baton.request.errors import SetupError
 
 __all__ = ["check_architecture", "load_network", "source_hash"]
 
 _FAMILIES: dict[str, Callable[[Builder], Network]] = {  # by model_type
+    "gemma3": gemma3.Gemma3.load,
+    "gemma4": gemma4.Gemma4.load,
+    "gemma4_unified": gemma4.Gemma4Unified.load,
     "gpt2": gpt2.load,
-    "llama": llama.load,
-    "mistral": mistral.load,
-    "qwen2": qwen.load_qwen2,
-    "qwen3": qwen.load_qwen3,
+    "gpt_oss": gpt_oss.GptOss.load,
+    "granite": granite.Granite.load,
+    "lfm2": lfm2.Lfm2.load,
+    "lfm2_moe": lfm2.Lfm2Moe.load,
+    "llama": llama.Decoder.load,
+    "ministral3": ministral3.Ministral3.load,
+    "mistral": mistral.Mistral.load,
+    "phi3": phi3.Phi3.load,
+    "qwen2": qwen.Qwen2.load,
+    "qwen3": qwen.Qwen3.load,
+    "qwen3_5": qwen3_5.Qwen35.load,
+    "qwen3_5_moe": qwen3_5.Qwen35Moe.load,
+    "qwen3_moe": qwen3_moe.Qwen3Moe.load,
+    "smollm3": smollm3.SmolLm3.load,
 }
 
 
@@ -46,6 +74,7 @@ def _family(checkpoint: Checkpoint) -> str:
     listed = checkpoint.config.get("architectures")
     name = str(listed[0]) if isinstance(listed, list) and listed else ""
     family = str(checkpoint.config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", name)).lower()
+    family = family.removesuffix("_text")  # the text model of a multimodal one
     if family not in _FAMILIES or not re.fullmatch(r"|\w+(ForCausalLM|ForConditionalGeneration|Model)", name):
         known = ", ".join(_FAMILIES)
         raise SetupError(f"{checkpoint.name} has the unsupported architecture {name or family!r}; known: {known}")

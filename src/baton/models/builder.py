@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from baton.backends.network import Loader
-from baton.backends.ops import Floats, Linear, Matrix, Norm, Operation
+from baton.backends.ops import Floats, Linear, Matrix, Norm, Operation, Scale
 from baton.checkpoints.checkpoint import Checkpoint
+from baton.request.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,16 @@ class Builder:
 
     def table(self, name: str, rows: int, columns: int, exact: bool = False) -> Matrix:
         return self.loader.table(self.checkpoint.weight(f"{name}.weight", rows, columns), exact)
+
+    def taps(self, name: str, channels: int, count: int) -> Floats:
+        """A convolution of each channel by itself, as `Convolve` takes it."""
+        if count < 2:
+            raise SetupError(f"{self.checkpoint.name}: {name} needs two taps or more")
+        return np.asarray(self.checkpoint.weight(f"{name}.weight", channels, 1, count), np.float32)[:, 0].T.copy()
+
+    def exact_linear(self, x: Operation, name: str, rows: int) -> Linear:
+        """A small layer that steers much, such as a router. It is never quantized."""
+        return Linear(x, self.table(name, rows, x.width, exact=True), None, ((name, rows),))
 
     def rms_norm(self, x: Operation, name: str, epsilon: float) -> Norm:
         return Norm(x, self.vector(name, x.width), epsilon)
@@ -55,3 +66,7 @@ class Builder:
         ]
         biases = [self.checkpoint.vector(f"{name}.bias", rows) for name, rows in parts if bias]
         return Linear(x, self.loader.matrix(weights, np.concatenate(biases) if bias else None), residual, tuple(parts))
+
+
+def scaled(x: Operation, factor: float) -> Operation:
+    return x if factor == 1 else Scale(x, np.array([factor], np.float32))

@@ -8,80 +8,111 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from baton.backends.ops import Rope
-from baton.checkpoints.checkpoint import Checkpoint
 from baton.checkpoints.json_files import parse
+from baton.models.builder import Builder
 from baton.models.exact_math import log, power
 from baton.models.settings import Count, Positive
 from baton.request.errors import SetupError
 
-_TYPES = ("default", "linear", "llama3", "yarn")
+_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _DIVISORS = "rope_freqs.weight"  # GGUF stores llama3 scaling as one divisor a frequency
 
 
-class _Spellings(Struct):
+class RopeConfig(Struct, kw_only=True):
+    """A family overrides the defaults."""
+
+    max_position_embeddings: Count = 2048
+    original_max_position_embeddings: Count | None = None
+    rope_theta: float | None = None
+    partial_rotary_factor: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
+
+    def rope_settings(self) -> dict[str, Any]:
+        return merged(
+            {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor},
+            {"rope_theta": (self.rope_parameters or {}).get("rope_theta")},
+            self.rope_scaling or self.rope_parameters,
+            {"original_max_position_embeddings": self.original_max_position_embeddings},
+        )
 
 
 class _Parameters(Struct):
     original_max_position_embeddings: Count
     rope_type: str
     rope_theta: Annotated[float, Meta(gt=1, lt=1e30)] = 10000.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     attention_factor: Positive | None = None
+    extra_gain: Positive = 1.0  # GGUF's
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
-    extra_gain: Positive = 1.0  # of a GGUF file, on top of any type's own
+    short_factor: list[Positive] = []
+    long_factor: list[Positive] = []
 
 
-def load_rope(checkpoint: Checkpoint, head_size: int, positions: int) -> tuple[Rope, int]:
+def merged(*sources: dict[str, Any] | None) -> dict[str, Any]:
+    """Later ones win, but not with a null."""
+    return {key: value for source in sources for key, value in (source or {}).items() if value is not None}
+
+
+def load_rope(
+    build: Builder, settings: dict[str, Any], head_size: int, positions: int, may_be_partial: bool = False
+) -> tuple[Rope, int]:
     """The rotation, and the context that it reaches given the config's `positions`."""
-    given = _parameters(checkpoint, positions)
-    plain = np.array([power(given.rope_theta, -(index / head_size)) for index in range(0, head_size, 2)])
+    checkpoint, given = build.checkpoint, _parameters(build.checkpoint.name, settings, positions)
+    kind, turned = given.rope_type, int(head_size * given.partial_rotary_factor)
+    if turned != head_size and not may_be_partial and kind != "proportional":
+        raise SetupError(f"{checkpoint.name}: a partial_rotary_factor other than 1 is not supported in this family")
+    size = head_size if kind == "proportional" else turned
+    if size % 2 or not size:
+        raise SetupError(f"{checkpoint.name}: RoPE cannot turn {size} elements of a head in pairs")
+    plain = np.array([power(given.rope_theta, -(index / size)) for index in range(0, size, 2)])
+    plain[turned // 2 :] = 0
     if _DIVISORS in checkpoint:
-        plain = plain / checkpoint.vector(_DIVISORS, head_size // 2)
+        plain = plain / checkpoint.vector(_DIVISORS, size // 2)
     factor = given.factor or positions / given.original_max_position_embeddings
     gain = 1.0
-    kept: NDArray[np.float64] | float  # each frequency's share that is left unscaled
-    if given.rope_type == "llama3":
+    kept: NDArray[np.float64] | float = 1.0  # each frequency's share that is left unscaled
+    if kind == "llama3":
         kept = _llama3_kept(given, plain)
-    elif given.rope_type == "yarn":
-        kept, gain = _yarn_kept(given, head_size), _yarn_gain(given, factor)
+    elif kind == "yarn":
+        kept, gain = _yarn_kept(given, size), _yarn_gain(given, factor)
         positions = max(positions, int(factor * given.original_max_position_embeddings))
-    else:
-        kept = 0.0 if given.rope_type == "linear" else 1.0
+    elif kind == "longrope":
+        plain, gain = plain / _long_divisors(given, size, build.context or positions), _long_gain(given, factor)
+    elif kind == "linear" or (kind == "proportional" and given.factor):
+        kept = 0.0
     return Rope((plain * (kept + (1 - kept) / factor)).astype(np.float32), gain * given.extra_gain), positions
 
 
-def _parameters(checkpoint: Checkpoint, positions: int) -> _Parameters:
-    config, spellings = checkpoint.config, checkpoint.settings(_Spellings)
-    inner = spellings.rope_scaling or spellings.rope_parameters or {}
-    if any(isinstance(value, dict) for value in inner.values()):
-        raise SetupError(f"{checkpoint.name}: RoPE parameters that differ by layer type are not supported")
-    merged: dict[str, Any] = {"original_max_position_embeddings": positions, "rope_type": "default"}
-    for source in (  # later ones win
-        {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")},
-        {"rope_theta": (spellings.rope_parameters or {}).get("rope_theta"), "rope_type": inner.get("type")},
-        inner,
-        {"original_max_position_embeddings": config.get("original_max_position_embeddings")},
-    ):
-        merged |= {key: value for key, value in source.items() if value is not None}
-    given = parse(merged, _Parameters, f"the RoPE parameters of {checkpoint.name}")
+def _parameters(model: str, settings: dict[str, Any], positions: int) -> _Parameters:
+    if any(isinstance(value, dict) for value in settings.values()):
+        raise SetupError(f"{model}: RoPE parameters that differ by layer type are not supported in this family")
+    defaults = {"original_max_position_embeddings": positions, "rope_type": settings.get("type") or "default"}
+    given = parse(merged(defaults, settings), _Parameters, f"the RoPE parameters of {model}")
     if given.rope_type not in _TYPES:
-        raise SetupError(
-            f"{checkpoint.name} has the unsupported RoPE type {given.rope_type!r}; known: {', '.join(_TYPES)}"
-        )
-    if given.partial_rotary_factor != 1:
-        raise SetupError(f"{checkpoint.name}: a partial_rotary_factor other than 1 is not supported")
+        raise SetupError(f"{model} has the unsupported RoPE type {given.rope_type!r}; known: {', '.join(_TYPES)}")
     if given.factor is None and given.rope_type in ("linear", "llama3"):
-        raise SetupError(f"{checkpoint.name}: {given.rope_type} RoPE scaling needs a factor")
+        raise SetupError(f"{model}: {given.rope_type} RoPE scaling needs a factor")
     return given
+
+
+def _long_divisors(given: _Parameters, size: int, context: int) -> list[float]:
+    """transformers chooses by a batch's longest sequence so far. Here no request's answer may depend on that."""
+    if not len(given.short_factor) == len(given.long_factor) == size // 2:
+        raise SetupError(f"longrope RoPE scaling needs a short_factor and a long_factor of {size // 2} numbers each")
+    return given.long_factor if context > given.original_max_position_embeddings else given.short_factor
+
+
+def _long_gain(given: _Parameters, factor: float) -> float:
+    original = max(given.original_max_position_embeddings, 2)
+    return given.attention_factor or math.sqrt(1 + log(max(factor, 1)) / log(original))
 
 
 def _llama3_kept(given: _Parameters, frequencies: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -92,15 +123,15 @@ def _llama3_kept(given: _Parameters, frequencies: NDArray[np.float64]) -> NDArra
     return _ramp(rotations, low, high)
 
 
-def _yarn_kept(given: _Parameters, head_size: int) -> NDArray[np.float64]:
+def _yarn_kept(given: _Parameters, size: int) -> NDArray[np.float64]:
     def index_with(rotations: float) -> float:
         wavelength = given.original_max_position_embeddings / (2 * math.pi * rotations)
-        return head_size / 2 * (log(wavelength) / log(given.rope_theta))
+        return size / 2 * (log(wavelength) / log(given.rope_theta))
 
     first, last = index_with(given.beta_fast), index_with(given.beta_slow)
     if given.truncate:
         first, last = math.floor(first), math.ceil(last)
-    return 1 - _ramp(np.arange(head_size // 2, dtype=np.float64), max(first, 0), min(last, head_size - 1))
+    return 1 - _ramp(np.arange(size // 2, dtype=np.float64), max(first, 0), min(last, size - 1))
 
 
 def _yarn_gain(given: _Parameters, factor: float) -> float:

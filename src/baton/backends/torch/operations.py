@@ -10,6 +10,8 @@ from torch import Tensor
 from baton.backends import ops
 from baton.backends.layer_cache import WindowKV
 from baton.backends.torch import reference
+from baton.backends.torch.delta_rule import delta_rule
+from baton.backends.torch.experts import experts, route
 from baton.backends.torch.kernels import linear
 from baton.backends.torch.program import Lowering, Pass
 from baton.backends.torch.sampling import upload
@@ -87,6 +89,16 @@ def _pool(op: ops.Pool, now: Pass) -> Tensor:
     return out
 
 
+def _pick(op: ops.Pick, now: Pass) -> Tensor:
+    return now[op.x].unflatten(1, (-1, op.size))[:, now.program.vectors[op]["order"].long()].flatten(1)
+
+
+def _scale_by_position(op: ops.ScaleByPosition, now: Pass) -> Tensor:
+    out, index = now[op.x].clone(), (now.batch.positions // op.period).clamp(0, len(op.factors) - 1)
+    out[:, : op.columns] *= now.program.vectors[op]["factors"][index, None]
+    return out
+
+
 LOWERINGS: dict[type[ops.Operation], Lowering] = {
     ops.Embed: _embed,
     ops.Linear: _linear,
@@ -100,4 +112,9 @@ LOWERINGS: dict[type[ops.Operation], Lowering] = {
     ops.Attend: _attend,
     ops.Convolve: _convolve,
     ops.Pool: _pool,
+    ops.Pick: _pick,
+    ops.ScaleByPosition: _scale_by_position,
+    ops.DeltaRule: delta_rule,
+    ops.Route: route,
+    ops.Experts: experts,
 }
