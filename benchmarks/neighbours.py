@@ -192,6 +192,7 @@ def main() -> None:
             kept = [
                 measure(server, watch, h, scale, options.seconds, allowed) for h in chosen for scale in options.scale
             ]
+            print(server.log.rpartition("curl ")[2].partition("\n")[2], end="", file=sys.stderr)
     sys.exit(not all(kept))
 
 

@@ -53,6 +53,8 @@ def test_version_1_is_read(read):
     assert (chat.name, chat.aliases, chat.stays) == ("chat", ["gpt-4o-mini", "café"], True)
     assert (chat.engine.quantize, chat.engine.context) == ("int8", 2048)
     assert (chat.flags.sampling_defaults, coder.flags.sampling_defaults) == ('{"temperature": 0.2}', '{"top_p": 0.9}')
+    assert (chat.adapters, coder.adapters) == ({"sql": "someone/sql-adapter"}, {})
+    assert chat.engine.kv_disk == coder.engine.kv_disk == "/var/cache/baton"
     assert (coder.name, coder.source) == ("coder-1.5", "HuggingFaceTB/SmolLM2-360M-Instruct")
     assert (coder.engine.quantize, coder.flags.engines, coder.stays, coder.idle_seconds) == ("int4", 2, False, 90)
     assert got.keys == (
@@ -116,6 +118,9 @@ def test_paths_start_at_the_files_folder(read, tmp_path):
         ("12.5", "12,5", "is not valid TOML: Expected newline or end of document after a statement (at line 8"),
         ("version = 1", "version = 2", "this Baton reads version 1, not 2"),
         ("port = 8123", "port = 1\nPORT = 2", "`port` is set twice"),
+        ("{ sql = ", "{ chat = ", "needs a name of its own, and `chat`"),
+        ("port = 8123", 'lora = "a=b"', "--lora is for one model"),
+        ('{ sql = "someone/sql-adapter" }', '"someone/sql-adapter"', "--lora takes NAME=PATH"),
         ("[models.chat]", "[[models.chat]]", "models.chat: it must be a table"),
         ('"café"', '"coder-1.5"', "needs a name of its own, and `coder-1.5`"),
         ('"robot"', '"second"', "keys.ci: it has the same name or the same secret as key-2"),

@@ -81,7 +81,9 @@ def convert(value: Any, to: Any, strings: int = 0) -> Any:
     if isinstance(to, type) and issubclass(to, msgspec.Struct):
         if not isinstance(value, dict):
             raise InvalidRequest("The request body must be a JSON object.")
-        value = {key: item for key, item in value.items() if item is not None}
+        config = to.__struct_config__
+        names = value if config.forbid_unknown_fields or config.tag else to.__struct_encode_fields__
+        value = {name: item for name in names if (item := value.get(name)) is not None}
         for field in msgspec.structs.fields(to) if strict else ():
             if isinstance(item := value.get(field.encode_name), str | int | float):
                 with contextlib.suppress(msgspec.ValidationError):  # it comes again below, with the field's name

@@ -36,7 +36,7 @@ class ConnectionGuard(asyncio.Protocol):
         self._http: asyncio.Protocol | None = http  # None once the connection is refused
         self._stall_timeout = stall_timeout
         self._loop = asyncio.get_running_loop()
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)  # type: ignore[arg-type]
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._stall_timer: asyncio.TimerHandle | None = None
         self._head_timer: asyncio.TimerHandle | None = None
         self._head_bytes: int | None = 0  # received of the next request's head; None within a body
@@ -113,7 +113,7 @@ class ConnectionGuard(asyncio.Protocol):
         response = error_response(error)
         headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
         status = f"{error.status} {HTTPStatus(error.status).phrase}".encode()
-        self._transport.write(b"HTTP/1.1 %b\r\n%bconnection: close\r\n\r\n%b" % (status, headers, response.body))
+        self._transport.write(b"HTTP/1.1 %b\r\n%bconnection: close\r\n\r\n%b" % (status, headers, bytes(response.body)))
 
     def _expect_head(self, seconds: float) -> None:
         _cancel(self._head_timer)

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
 from typing import Any, Literal
 
 from starlette.requests import Request
@@ -44,6 +43,7 @@ class Call:
     key: Key = ANYONE
     catalog: Catalog = field(default_factory=Catalog)
     spent: Spent | None = None  # read once, when the call has ended: for the log, metrics and the key's token limit
+    _parsed: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def client(self) -> str:
@@ -59,15 +59,20 @@ class Call:
         """`model` is a served name, not an alias."""
         return self.key.models is None or model in self.key.models
 
-    @cached_property
+    # Not `cached_property`: in Python 3.11 it has one lock for all calls, so a parse in a thread stops the loop.
+    @property
     def json(self) -> Any:
-        """The body as plain data. Raises `InvalidRequest`."""
-        return parse_json(self.raw, self.http.headers.get("content-type", ""), bounded=True)
+        """The body as plain data. Raises `InvalidRequest`, or `TooLarge`."""
+        if "json" not in self._parsed:
+            self._parsed["json"] = parse_json(self.raw, self.http.headers.get("content-type", ""), bounded=True)
+        return self._parsed["json"]
 
-    @cached_property
+    @property
     def body(self) -> Any:
-        """The body as the endpoint's `body` type. Raises `InvalidRequest`."""
-        return convert(self.json, self.body_type, strings=self.raw.count(b'"') // 2)
+        """The body as the endpoint's `body` type. Raises as `json` does."""
+        if "body" not in self._parsed:
+            self._parsed["body"] = convert(self.json, self.body_type, strings=self.raw.count(b'"') // 2)
+        return self._parsed["body"]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -166,9 +167,13 @@ class Exchange:
 
 
 def _parse(call: Call) -> None:
-    _ = call.json
-    with contextlib.suppress(InvalidRequest):  # whether that is a fault is the handler's to say
-        _ = call.body
+    gc.disable()  # JSON has no cycles, and collections would take most of the time
+    try:
+        _ = call.json
+        with contextlib.suppress(InvalidRequest):  # whether that is a fault is the handler's to say
+            _ = call.body
+    finally:
+        gc.enable()
 
 
 async def _off_the_loop(work: Callable[..., T], *arguments: object) -> T:

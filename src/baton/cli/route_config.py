@@ -15,7 +15,8 @@ class RouteConfig:
 
     def __init__(self, http: HttpFlags, config: ConfigFile) -> None:
         sources, name = config.flags.get("model", ()), config.flags.get("served_name")
-        models = line_up(sources, name, EngineFlags(), ModelFlags(), config) if sources or config.models else []
+        flags = ModelFlags(lora=config.flags.get("lora"))
+        models = line_up(sources, name, EngineFlags(), flags, config) if sources or config.models else []
         self._source = KeySource(http.api_keys or (), config, served_names(models) or None, more_may_come=True)
         self._has_file = config.path is not None
         self.keyring = Keyring(self._source.keys)

@@ -45,7 +45,7 @@ class FleetFlags:
 def serve(
     *,
     model: Annotated[
-        list[str] | None, typer.Argument(metavar="MODEL...", help="A hub name, NAME:Q4_K_M, a folder or a .gguf file.")
+        list[str] | None, typer.Argument(metavar="MODEL", help="A hub name, NAME:Q4_K_M, a folder or a .gguf file.")
     ] = None,
     config: ConfigOption = None,
     served_name: Annotated[str | None, flag("Model", "The model's name in the API.", "--served-model-name")] = None,

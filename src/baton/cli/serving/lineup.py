@@ -1,8 +1,8 @@
 """The models that `baton serve` was told to serve: each one's names, settings and engines."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import typer
@@ -35,6 +35,13 @@ class EngineFlags:
     ] = None
     max_running: Annotated[int, flag("Engine", "Requests that an engine runs at once.", min=1)] = 256
     max_waiting: Annotated[int, flag("Engine", "Requests that may wait in an engine; more get a 429.", min=0)] = 1024
+    speculate: Annotated[
+        Literal["auto", "off"], flag("Engine", "Guess tokens ahead where that is faster. It changes no answer.")
+    ] = "auto"
+    kv_disk: Annotated[
+        str | None, flag("Engine", "Keep cached prefixes in this folder, over restarts.", metavar="DIR")
+    ] = None
+    kv_disk_bytes: Annotated[int, flag("Engine", "The most that --kv-disk holds.", min=1)] = EngineConfig.kv_disk_bytes
     role: Annotated[Role, flag("Fleet", "What a router should use this server for.")] = "both"
     lease_seconds: Annotated[float, flag("Fleet", "Seconds until an unused KV reservation expires.", min=0.001)] = 30
 
@@ -45,6 +52,9 @@ class ModelFlags:
 
     sampling_defaults: Annotated[
         str | None, flag("Model", """JSON for settings that a request leaves out: '{"top_p": 0.9}'.""")
+    ] = None
+    lora: Annotated[
+        list[str] | None, flag("Model", "Serve a PEFT adapter as the model NAME. Repeatable.", metavar="NAME=PATH")
     ] = None
     load: Annotated[
         Literal["at-start", "on-demand"], flag("Model", "on-demand waits for the model's first request.")
@@ -69,6 +79,7 @@ class ServedModel:
     engine: EngineFlags
     flags: ModelFlags
     aliases: Sequence[str] = ()
+    adapters: Mapping[str, str] = field(default_factory=dict)  # each one's folder or hub name
 
     @property
     def stays(self) -> bool:
@@ -82,7 +93,7 @@ class ServedModel:
 
     @property
     def entry(self) -> CatalogEntry:
-        return CatalogEntry(self.name, tuple(self.aliases), (), self.stays)
+        return CatalogEntry(self.name, tuple(self.aliases), tuple(self.adapters), self.stays)
 
 
 def line_up(
@@ -91,12 +102,14 @@ def line_up(
     """Those of the command line come first. What a model's table leaves out is as the command has it."""
     if served_name and len(sources) != 1:
         raise SetupError("--served-model-name is for one MODEL; name several with [models.NAME] tables in --config")
-    in_file = "model" in config.flags
-    models = [
-        ServedModel(served_name or source, config.beside(source, if_there=True) if in_file else source, engine, flags)
-        for source in sources
-    ]
-    models += [_from_table(name, table, engine, flags, config) for name, table in config.models.items()]
+    if flags.lora and len(sources) + len(config.models) > 1:
+        raise SetupError("--lora is for one model; with several, set `lora` in the model's table in --config")
+    shared = _adapters(flags.lora, config if "lora" in config.flags else None)
+    models = []
+    for given in sources:
+        source = config.beside(given, if_there=True) if "model" in config.flags else given
+        models.append(ServedModel(served_name or given, source, engine, flags, adapters=shared))
+    models += [_from_table(name, table, engine, flags, shared, config) for name, table in config.models.items()]
     if not models:
         raise SetupError("name a model to serve, such as `baton serve HuggingFaceTB/SmolLM2-135M-Instruct`")
     seen = set()
@@ -120,7 +133,9 @@ def engine_workers(
     total = sum(model.flags.engines for model in models)
     for model in models:
         first = sum(map(len, workers.values()))
-        own = replace(base, model=model.source, served_name=model.name, **asdict(model.engine))
+        own = replace(
+            base, model=model.source, served_name=model.name, adapters=dict(model.adapters), **asdict(model.engine)
+        )
         workers[model.name] = [
             Worker(
                 f"engine-{number}",
@@ -145,7 +160,9 @@ def _names(models: Sequence[ServedModel]) -> Iterator[tuple[str, str]]:
         yield from ((name, name) for name in model.entry.adapters)
 
 
-def _from_table(name: str, table: Any, engine: EngineFlags, flags: ModelFlags, config: ConfigFile) -> ServedModel:
+def _from_table(
+    name: str, table: Any, engine: EngineFlags, flags: ModelFlags, shared: Mapping[str, str], config: ConfigFile
+) -> ServedModel:
     def parameters(group: Callable[..., Any]) -> list[inspect.Parameter]:
         return list(inspect.signature(group).parameters.values())
 
@@ -157,7 +174,18 @@ def _from_table(name: str, table: Any, engine: EngineFlags, flags: ModelFlags, c
     own = _OnlyInTables(**of(_OnlyInTables))
     source = config.beside(name if own.model is None else own.model, if_there=True)
     engine, flags = replace(engine, **of(EngineFlags)), replace(flags, **of(ModelFlags))
-    return ServedModel(name, source, engine, flags, own.aliases or ())
+    adapters = _adapters(flags.lora, config) if "lora" in values else shared
+    return ServedModel(name, source, engine, flags, own.aliases or (), adapters)
+
+
+def _adapters(pairs: Sequence[str] | None, config: ConfigFile | None) -> dict[str, str]:
+    """`config` is the file that they come from, if they do."""
+    adapters = {}
+    for name, _, path in (map(str.strip, pair.partition("=")) for pair in pairs or ()):
+        if not (name and path) or name in adapters:
+            raise SetupError(f"--lora takes NAME=PATH, with a NAME of its own for each, and not {name}={path}")
+        adapters[name] = config.beside(path, if_there=True) if config else path
+    return adapters
 
 
 def _devices(flags: EngineFlags, engines: int, on_ray: bool) -> Sequence[str | None]:
