@@ -66,10 +66,11 @@ class _Remote:
         """Waits out a full queue, a key's limit and a restart. Raises what would make every row fail."""
         tries, failing_since, lone_failures, answered_at = 0, None, 0, self._answered_at
         while True:
+            response: RowResponse | None = None
             try:
                 response = await self._post(row)
             except (aiohttp.ClientError, OSError) as error:
-                response, trouble = None, str(error) or type(error).__name__
+                trouble = str(error) or type(error).__name__
             else:
                 self._reached, trouble = True, f"it answers with status {response.status_code}"
                 if response.status_code not in (429, 502, 503, 504):

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,7 +53,7 @@ def batch(
             tally = Tally()
         elif model:
             # Rows wait in the worklist, so the engine refuses none.
-            config = EngineConfig(model=model, served_name=served_name, **asdict(engine) | {"max_waiting": 2**31})
+            config = EngineConfig(model=model, served_name=served_name, **asdict(replace(engine, max_waiting=2**31)))
             tally = _run_here(worklist, config, sampling_defaults, concurrency)
         else:
             tally = asyncio.run(_run_at(worklist, url or "", api_key, concurrency))
