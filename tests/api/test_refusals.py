@@ -81,6 +81,7 @@ CASES = [(path, *case) for case in EITHER for path in GOOD] + [
     (TEXT, {"prompt": [[5], [5] * 2049]}, "prompt", "2049 tokens"),
     (TEXT, {"prompt": ["a"] * 1025}, "prompt", "limit is 1024"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "n", "limit is 1024"),
+    (TEXT, {"prompt": [[5] * 2000] * 2, "n": 128, "echo": True, "logprobs": 20}, "prompt", "limit is 8000000"),
     (TEXT, {"logprobs": 21}, "logprobs", "from 0 to 20"),
     (TEXT, {"suffix": "}"}, "suffix", "not supported"),
 ]

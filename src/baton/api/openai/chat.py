@@ -62,7 +62,7 @@ class _ChatWriter(Writer):
 
     def whole(self) -> ChatCompletion:
         first = self.run.choices[0]
-        reply: ChatCompletion = self.envelope(ChatCompletion, first, list(map(self._whole_choice, self.run.choices)))
+        reply: ChatCompletion = self.envelope(ChatCompletion, first, self.parts(self._whole_choice))
         self._describe_prompt(reply, first)
         return reply
 

@@ -14,10 +14,12 @@ from baton.api.openai.unsupported import refuse_unsupported, unsupported
 from baton.api.openai.writer import Writer, options_of
 from baton.api.responses import Stream
 from baton.frontend import Choice, Content, Frontend, Frontends, Prompt, Run, Update
+from baton.frontend.options import MAX_N, check_count
 from baton.request.errors import InvalidRequest
 from baton.request.events import Logprob
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
+MAX_REPEATED = 8_000_000  # prompt tokens and their alternatives in one reply, which is then about 300 MB
 
 
 async def complete(frontends: Frontends, call: Call, lease: str | None = None) -> Reply | Stream:
@@ -36,6 +38,10 @@ async def complete(frontends: Frontends, call: Call, lease: str | None = None) -
     options.guide = body.guide()
     if options.max_tokens is None and frontend.defaults.max_tokens is None:
         options.max_tokens = DEFAULT_MAX_TOKENS
+    if body.echo or body.return_token_ids or options.prompt_logprobs:
+        each = 1 + (options.logprobs or 0) * options.prompt_logprobs
+        repeated = sum(len(prompt.token_ids) for prompt in prompts) * min(options.n, MAX_N) * each
+        check_count("prompt", repeated, MAX_REPEATED, "tokens and alternatives to be sent back over all choices")
     run = frontend.generate(prompts, options, lease)
     return await _CompletionWriter(call, frontend, run, alternatives).respond()
 
@@ -65,15 +71,17 @@ class _CompletionWriter(Writer):
         self._scored = scored = alternatives is not None
         self._alternatives = alternatives or 0
         self.text_only &= not scored
+        self.repeats_prompt |= self._completion.echo
         # For each choice's `text_offset`: a reader of its tokens, and the characters so far.
         self._readers = [frontend.detokenizer(self._completion.skip_special_tokens) for _ in run.choices if scored]
         self._lengths = [0] * len(run.choices)
 
     def whole(self) -> Completion:
-        parts = [
-            self._part(choice, True, choice.text, choice.token_ids, choice.logprobs, choice.finish_reason)
-            for choice in self.run.choices
-        ]
+        parts = self.parts(
+            lambda choice: self._part(
+                choice, True, choice.text, choice.token_ids, choice.logprobs, choice.finish_reason
+            )
+        )
         return cast(Completion, self.envelope(Completion, self.run.choices[0], parts))
 
     def chunks(self, update: Update) -> Iterator[Completion]:

@@ -1,10 +1,14 @@
 """What chat and text completions share: sending a run whole or as server-sent events."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar
+
+import msgspec
 
 from baton.api.dialect import record
 from baton.api.endpoint import Call
@@ -16,6 +20,7 @@ from baton.frontend import Choice, Content, Frontend, Options, Run, Update
 from baton.frontend.frontend import in_thread_if_long
 from baton.frontend.options import MAX_TOP_LOGPROBS, check_range
 
+_WRITE_BYTES = 1 << 16
 _PLACEHOLDER = secrets.token_hex(16)
 
 
@@ -31,6 +36,8 @@ class Writer(ABC):
         self.names = TokenNames(frontend, body.return_tokens_as_token_ids)
         self.text_only = not (body.return_token_ids or body.stream_options.continuous_usage_stats)
         self._frames: dict[tuple[int, str, int, int], list[bytes]] = {}
+        self.repeats_prompt = body.return_token_ids or body.prompt_logprobs is not None
+        self._usage_now: Usage | None = None  # counted once for all the updates that came together
         self._call = call
         self._body = body
         self._id = f"{self.id_prefix}-{secrets.token_hex(12)}"
@@ -42,6 +49,10 @@ class Writer(ABC):
 
     @abstractmethod
     def chunks(self, update: Update) -> Iterable[Reply]: ...
+
+    def parts(self, part_of: Callable[[Choice], Any]) -> list[Any]:
+        """Each is encoded by itself, so other threads get their turns, and only one is held as objects at a time."""
+        return [msgspec.Raw(msgspec.json.encode(part_of(choice))) for choice in self.run.choices]
 
     def envelope(self, kind: Any, about: Choice, choices: list[Any]) -> Any:
         reply = kind(
@@ -63,21 +74,28 @@ class Writer(ABC):
             choices = await self.run.collect()
         finally:
             record(self._call, self.run)
-        scores = sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in choices)
-        reply = await in_thread_if_long(20 * scores, self.whole)
+        size = sum(20 * len(choice.logprobs) + self._prompt_cost(choice) for choice in choices)
+        reply = await in_thread_if_long(size, self.whole)
         reply.usage = self._usage()
         return reply
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        """All that is ready goes out as one write."""
+        """All that is ready goes out as one write, unless it is large."""
         run = self.run
         try:
             updates: list[Update] | None = await anext(run)
             record(self._call, self.run)
             while updates:
-                data = b""
+                data, self._usage_now = b"", None
                 for update in updates:
-                    data += self._usual_event(update) or self._events_of(update)
+                    if update.is_first and (size := self._prompt_cost(update.choice)):
+                        data += await in_thread_if_long(size, partial(self._events_of, update))
+                    else:
+                        data += self._usual_event(update) or self._events_of(update)
+                    if len(data) > _WRITE_BYTES:
+                        yield data
+                        data = b""
+                        await asyncio.sleep(0)  # other clients' turn
                 if data:
                     yield data
                 updates = await anext(run, None)
@@ -91,8 +109,10 @@ class Writer(ABC):
     def _events_of(self, update: Update) -> bytes:
         options, data = self._body.stream_options, b""
         for chunk in self.chunks(update):
-            if options.include_usage:
-                chunk.usage = self._usage() if options.continuous_usage_stats else None
+            if options.include_usage and options.continuous_usage_stats:
+                chunk.usage = self._usage_now = self._usage_now or self._usage()
+            elif options.include_usage:
+                chunk.usage = None
             data += server_sent_event(chunk)
         return data
 
@@ -109,6 +129,10 @@ class Writer(ABC):
             sample = self._events_of(Update(choice, [Content(_PLACEHOLDER)], [], []))
             frame = self._frames[key] = sample.split(one_line_json(_PLACEHOLDER))
         return one_line_json(deltas[0].text).join(frame)
+
+    def _prompt_cost(self, choice: Choice) -> int:
+        """In the units of `in_thread_if_long`."""
+        return 20 * len(choice.prompt_logprobs) + len(choice.prompt.token_ids) * self.repeats_prompt
 
     def _usage(self) -> Usage:
         prompt, completion = self.run.prompt_tokens, self.run.completion_tokens
