@@ -65,12 +65,14 @@ def accepts(guide: Guide | Matcher, token_ids: Iterable[int]) -> bool:
     return guide.is_complete
 
 
-def wander(matcher: Matcher, tokenizer: Tokenizer, seed: int, liked: str = '"}]') -> list[int]:
+def wander(
+    matcher: Matcher, tokenizer: Tokenizer, seed: int, liked: str = '"}]', limit: int | None = None
+) -> list[int]:
     """The ids of a model that picks at random up to EOS, and often picks EOS, an added token or a liked character."""
     chance = random.Random(seed)
     favourites = {*tokenizer.added_tokens.values(), *(tokenizer.encode_fragment(one)[0] for one in liked)}
     token_ids: list[int] = []
-    while not matcher.ended:
+    while not matcher.ended and len(token_ids) != limit:
         options = allowed_ids(matcher)
         preferred = sorted(favourites.intersection(options))
         token_ids.append(chance.choice(preferred if preferred and chance.random() < 0.3 else options))

@@ -107,6 +107,13 @@ def test_a_slow_guide_is_refused_and_holds_up_no_cached_one(compiler):
     assert not compiled(compiler, GuideSource("regex", "no")).is_complete
 
 
+@pytest.mark.parametrize("compiler", [0.25], indirect=True)
+def test_a_grammar_that_is_valid_at_once_but_slow_to_start_is_refused(compiler):
+    lark = 'start: <|im_start|> <[1]> %json {"type": "integer", "multipleOf": 123456789}'
+    with pytest.raises(InvalidRequest, match=r"more than 0\.25 s"):
+        compiled(compiler, GuideSource("grammar", lark))
+
+
 def test_a_grammar_that_would_overflow_the_stack_is_refused(compiler):
     chain = "".join(f'a{number}: a{number + 1} "x"?\n' for number in range(20_000))
     with pytest.raises(InvalidRequest, match="nests too deeply"):
@@ -115,7 +122,7 @@ def test_a_grammar_that_would_overflow_the_stack_is_refused(compiler):
 
 
 def test_a_matcher_that_gives_up_raises_instead_of_allowing_eos():
-    rules = {f"r{number}": f'"b" r{number} | "c"' for number in range(800)}  # more at once than llguidance follows
+    rules = {f"r{number}": f'"b" r{number} | "c"' for number in range(8000)}  # more at once than llguidance follows
     lark = "\n".join([f"start: /[ax]/ /[ax]/ ({' | '.join(rules)})", *map(": ".join, rules.items())])
     matcher = engine_guides(byte_level()).matcher(GuideSource("grammar", lark))
     for _ in range(2):
@@ -126,8 +133,8 @@ def test_a_matcher_that_gives_up_raises_instead_of_allowing_eos():
 
 
 def test_a_guide_whose_masks_grow_slow_is_stopped(compiler, monkeypatch):
-    monkeypatch.setattr("baton.guides.matcher.SECONDS_PER_MASK", 0.0001)
-    monkeypatch.setattr("baton.guides.matcher.RESERVE_SECONDS", 0.05)
+    monkeypatch.setattr("baton.guides.budget.SECONDS_PER_MASK", 0.0001)
+    monkeypatch.setattr("baton.guides.budget.RESERVE_SECONDS", 0.05)
     matcher = compiled(compiler, GuideSource("grammar", 'start: e\ne: e e | "a"'))
     with pytest.raises(InvalidRequest, match=r"more than 0\.1 ms a token"):
         for token_id in byte_level().encode("a") * 1500:

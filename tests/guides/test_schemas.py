@@ -53,7 +53,7 @@ def test_the_json_schema_test_suite():
             assert case["valid"] or not taken, (group["schema"], case["data"])
             accepted += taken
     print(f"{compiled} schemas compiled, {accepted} valid instances accepted")
-    assert compiled >= 164 and accepted >= 320
+    assert compiled >= 280 and accepted >= 550
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -73,20 +73,18 @@ def test_whitespace_is_one_optional_space_after_a_separator():
     ("schema", "keyword"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"properties": {"a": {"items": {"not": {"const": 1}}}}}, "not"),
-        ({"if": {"type": "integer"}, "then": {"minimum": 1}}, "if"),
-        ({"contains": {"const": 1}}, "contains"),
-        ({"propertyNames": {"maxLength": 2}}, "propertyNames"),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}, "dependencies"),
-        ({"$schema": DRAFT_7, "unevaluatedProperties": False}, "unevaluatedProperties"),
-        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
-        ({"oneOf": [{}, {}], "x-guidance": {"coerce_one_of": True, "lenient": True}}, "oneOf"),
-        ({**TREE, "oneOf": [*TREE["oneOf"], {"$ref": "#/$defs/Leaf"}]}, "oneOf"),
-        ({"type": "string", "format": "colour"}, "format"),
+        ({"properties": {"a": {"items": {"not": {"multipleOf": 3}}}}}, "multipleOf at #/properties/a/items/not"),
+        ({"contains": {"const": 1}, "maxContains": 2}, "contains"),
+        ({"anyOf": [{"properties": {"a": {}}}, {}], "unevaluatedProperties": False}, "unevaluatedProperties"),
+        ({"oneOf": [{}, {}], "x-guidance": {"coerce_one_of": True, "lenient": True}}, "no value"),
+        ({"not": {"additionalProperties": False}}, "additionalProperties"),
+        ({"type": "string", "format": "regex"}, "format"),
+        ({"pattern": "(?<=a)b"}, "look-behind"),
+        ({"pattern": r"(a)\1"}, "pattern"),
+        ({"type": "integer", "multipleOf": 0.123456789}, "multipleOf"),
+        ({"type": "str"}, "type"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"enum": [[2**53 + 1]]}, "enum"),
-        ({"minimum": 2**53 + 1}, "minimum"),
+        ({"allOf": [{"$ref": "#"}]}, "refers to itself"),
         ({"$ref": "other.json"}, "$ref"),
         ({"$ref": "#/$defs/Missing"}, "Missing"),
         ({"const": float("nan")}, "NaN"),
@@ -120,6 +118,32 @@ def test_a_keyword_that_cannot_be_enforced_is_named(schema, keyword):
         ({"$schema": DRAFT_7, "definitions": {"n": {"type": "null"}}, "$ref": "#/definitions/n"}, "null", "1"),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-123456789012", str(2**63)),
         ({"type": "number", "maximum": 1.7976931348623157e308}, "1.5", "1e999"),
+        ({"items": {"not": {"const": 1}}}, "[0.5, 2]", "[1.0]"),
+        ({"if": {"type": "integer"}, "then": {"minimum": 1}}, "0.5", "0"),
+        ({"contains": {"const": 1}}, "[2, 1, 3]", "[2, 3]"),
+        ({"propertyNames": {"maxLength": 2}}, '{"ab": 1}', '{"abc": 1}'),
+        ({"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}, '{"a": 1, "b": 2}', '{"a": 1}'),
+        ({"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False}, '{"a": 1}', '{"b": 1}'),
+        ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, '{"b": 1}', '{"a": 1, "b": 1}'),
+        ({"items": {"enum": ["a", "b", 1]}, "uniqueItems": True}, '["b", 1, "a"]', '["a", "a"]'),
+        ({"pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+$"}, '"a.b"', '"a..b"'),
+        ({"pattern": r"^(?=.*\d)[^\"]{2,}$"}, r'"a\t1"', r'"a\"1"'),
+        ({"type": "string", "format": "colour", "maxLength": None}, '"a"', "1"),
+        ({"format": "uri-reference"}, '"../a?b#c"', '"a b"'),
+        ({"format": "ipv6"}, '"1::f:2"', '"1::2::3"'),
+        ({"enum": [[2**53 + 1]]}, f"[{2**53 + 1}]", f"[{2**53}]"),
+        ({"minimum": 2**53 + 1}, str(2**53 + 1), str(2**53)),
+        ({"minimum": 1, "exclusiveMinimum": True}, "1.5", "1"),
+        ({"exclusiveMaximum": 1}, "0.9999", "0.99999999999999999"),
+        ({"multipleOf": 0.01}, "-1.25", "1.255"),
+        ({"type": "integer", "multipleOf": 7, "maximum": 20}, "14", "21"),
+        ({"multipleOf": 0.25, "minimum": 0, "maximum": 1}, "0.5", "0.6"),
+        ({"type": "integer", "multipleOf": 86400, "minimum": 1}, "172800", "0"),
+        ({"minimum": 0, "maximum": 1}, "0." + "3" * 17, "0." + "3" * 18),
+        ({"type": "integer"}, "1" * 20, "1" * 21),
+        ({"type": "number"}, "1.5e-07", "1e1000"),
+        ({"properties": {"a": {}, "b": {}}, "additionalProperties": False}, '{"b": 1, "a": 1}', '{"a": 1, "a": 1}'),
+        ({"required": ["a", "b"], "properties": {"c": {}}}, '{"a": 1, "c": 1, "b": 1}', '{"b": 1, "a": 1}'),
         ({"format": "date"}, '"2024-02-29"', '"2023-02-29"'),
         ({"format": "date"}, '"2023-12-31"', '"1900-02-29"'),
         ({"format": "date-time"}, '"2000-02-29T10:00:00Z"', '"2100-02-29T10:00:00Z"'),
@@ -127,3 +151,14 @@ def test_a_keyword_that_cannot_be_enforced_is_named(schema, keyword):
 )
 def test_schemas_as_generators_write_them(schema, good, bad):
     assert matches(schema, good) and not matches(schema, bad)
+
+
+def test_two_thousand_optional_properties():
+    properties = {f"key{number}": {"type": ["integer", "string"][number % 2]} for number in range(2000)}
+    guide = Guide.json_schema({"properties": properties, "additionalProperties": False}, tiny_llama())
+    for text, valid in [
+        ('{"key2": 1, "key1": "a", "key700": 2, "key1999": "b"}', True),
+        ('{"key1999": 1}', False),
+        ('{"key700": 1, "key700": 1}', False),
+    ]:
+        assert accepts(copy.copy(guide), byte_level().encode(text)) == valid

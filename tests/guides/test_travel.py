@@ -139,6 +139,16 @@ def test_a_pickle_of_format_1_still_opens():
     assert guide.is_complete
 
 
+@pytest.mark.parametrize("name", ["guide-1-schema", "guide-2-schema"])
+def test_a_pickled_schema_goes_on_allowing_the_tokens_of_its_format(name):
+    """Both stand after `{"b":1` of two optional integers, a and b. Each token is one character."""
+    guide = pickle.loads(
+        pickle.dumps(pickle.loads((Path(__file__).parent / "fixtures" / f"{name}.pickle").read_bytes()))
+    )
+    allowed = "".join(chr(31 + token_id) for token_id in np.flatnonzero(guide.allowed()))
+    assert allowed == ("0123456789}" if name == "guide-1-schema" else ",0123456789}")
+
+
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="has format 2"):
-        object.__new__(Guide).__setstate__({"version": 2})
+    with pytest.raises(ValueError, match="has format 3"):
+        object.__new__(Guide).__setstate__({"version": 3})

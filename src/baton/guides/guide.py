@@ -9,14 +9,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.guides import loaded
+from baton.guides import first_format, loaded
 from baton.guides.cache import GuideCache
 from baton.guides.matcher import Matcher
 from baton.request.errors import InvalidRequest
 from baton.request.generation import GuideSource
 from baton.wire import register
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the same fields as 1, which reads a JSON Schema otherwise
 
 
 class _Stored(msgspec.Struct):
@@ -39,6 +39,7 @@ class Guide:
 
     def __init__(self, source: GuideSource, tokenizer: Any) -> None:
         cache = loaded.cache_for(tokenizer)
+        self._version = FORMAT_VERSION
         self._source = source
         self._token_ids: list[int] = []
         self._tokenizer_name = loaded.name_of(tokenizer)
@@ -61,7 +62,7 @@ class Guide:
 
     @classmethod
     def grammar(cls, lark: str, tokenizer: Any) -> Self:
-        """A Lark grammar with a rule named `start`."""
+        """A Lark grammar with a rule named `start`, or a GBNF grammar with one named `root`."""
         return cls(GuideSource("grammar", lark), tokenizer)
 
     @classmethod
@@ -114,16 +115,18 @@ class Guide:
         return self._to_wire() | {"vocabulary": self._found().vocabulary.packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != FORMAT_VERSION:
-            raise InvalidRequest(f"the guide has format {state.get('version')}, and this Baton reads {FORMAT_VERSION}")
+        if state.get("version") not in (1, FORMAT_VERSION):
+            known = f"this Baton reads up to {FORMAT_VERSION}"
+            raise InvalidRequest(f"the guide has format {state.get('version')}, and {known}")
         stored = msgspec.convert(state, _Stored)
+        self._version = stored.version if stored.source.kind == "json_schema" else FORMAT_VERSION
         self._source, self._token_ids = stored.source, stored.token_ids
         self._tokenizer_name, self._vocabulary_hash = stored.tokenizer_name, stored.vocabulary_hash
         self._cache = loaded.cache_from_packed(stored.vocabulary_hash, stored.vocabulary) if stored.vocabulary else None
         self._matcher = None
 
     def _to_wire(self) -> dict[str, Any]:
-        stored = _Stored(FORMAT_VERSION, self._source, self._token_ids, self._tokenizer_name, self._vocabulary_hash)
+        stored = _Stored(self._version, self._source, self._token_ids, self._tokenizer_name, self._vocabulary_hash)
         state: dict[str, Any] = msgspec.to_builtins(stored)
         return state
 
@@ -134,7 +137,7 @@ class Guide:
         return guide
 
     def _identity(self) -> tuple[object, ...]:
-        return self._source, self._token_ids, self._vocabulary_hash
+        return self._version, self._source, self._token_ids, self._vocabulary_hash
 
     def _found(self) -> GuideCache:
         if self._cache is None:
@@ -143,7 +146,8 @@ class Guide:
 
     def _live(self) -> Matcher:
         if self._matcher is None:
-            self._matcher = self._found().matcher(self._source, self._token_ids)
+            source = first_format.as_grammar(self._source) if self._version == 1 else self._source
+            self._matcher = self._found().matcher(source, self._token_ids)
         return self._matcher
 
 

@@ -22,10 +22,9 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class GuideSource(Struct, frozen=True):
     """What a guide is compiled from. Its state is this plus the ids generated so far."""
 
-    kind: Literal["json_schema", "regex", "grammar", "choice"]
-    text: str  # JSON for `json_schema` and `choice`
+    kind: Literal["json_schema", "regex", "grammar", "choice", "arguments"]
+    text: str  # JSON for `json_schema` and `choice`, and for a tool's `arguments` (text/tools/notation.py)
     parts: tuple["GuideSource", ...] = ()  # a grammar refers to these as @part0, @part1...
-    relaxed: bool = False  # a JSON Schema that is enforced as far as it can be, and never refused
     prefix: tuple[int, ...] = ()  # ids at the end of the prompt that the guide has already seen: a continued message
 
 

@@ -31,6 +31,9 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
+        if not self.source.strip():
+            fault = "That is a fault of the model's files: restore its chat_template.jinja, or use /v1/completions"
+            raise InvalidRequest(f"The model's chat template is empty. {fault}.")
         context = {**self._special_tokens, "documents": None, "add_generation_prompt": add_generation_prompt}
         try:
             return self._compiled.render({**context, **(variables or {}), "messages": messages, "tools": tools})

@@ -1,9 +1,14 @@
-"""Prepares a JSON Schema so that llguidance enforces all of it, or refuses it by the keyword at fault."""
+"""How a JSON Schema is read in a pickled guide of format 1, which must go on allowing the same tokens.
+
+It is prepared for llguidance's own translation, which keeps properties in order and lets digits run on.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from baton.request.generation import GuideSource
 
 Schema = dict[str, Any]
 
@@ -43,7 +48,12 @@ _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00
 _REAL_DAY = rf"^(\d{{4}}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"
 
 
-def enforceable_schema(text: str) -> Schema:
+def as_grammar(source: GuideSource) -> GuideSource:
+    schema = _enforceable_schema(source.text.removeprefix("\ufeff"))
+    return GuideSource("grammar", f"start: %json {json.dumps(schema)}")
+
+
+def _enforceable_schema(text: str) -> Schema:
     """Raises `ValueError`. What comes back accepts no instance that the original rejects."""
     schema = json.loads(text, parse_constant=_refuse_constant)
     if isinstance(schema, bool):
