@@ -6,6 +6,9 @@
 
 namespace baton {
 
+// Raise this when any result changes by a bit: it is part of an engine's fingerprint.
+constexpr int kKernelVersion = 2;
+
 constexpr int kLanes = 16;  // outputs that advance together, one a lane, so no sum crosses lanes
 constexpr int kGroup = 32;  // inputs that share a scale
 

@@ -7,9 +7,6 @@
 
 namespace baton {
 
-// Raise this when any result changes by a bit: it is part of an engine's fingerprint.
-constexpr int kKernelVersion = 1;
-
 constexpr int kPageTokens = 16;  // positions in a KV page
 constexpr int kLargestHead = 1024;
 

@@ -13,7 +13,7 @@
 namespace baton {
 namespace {
 
-constexpr int kSegment = 1 << 24;
+constexpr int kSegment = 256;  // positions
 // Query rows in one task. They reuse each tile of keys and values while it is in the core's cache.
 constexpr int kTaskRows = 96;
 constexpr int kShortRun = 32;  // tokens: a reply's next one, and a draft
