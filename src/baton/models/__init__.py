@@ -9,6 +9,7 @@ from pathlib import Path
 from baton.backends.network import Loader, Network
 from baton.checkpoints.checkpoint import Checkpoint
 from baton.models import (
+    bert,
     gemma3,
     gemma4,
     gpt2,
@@ -22,6 +23,7 @@ from baton.models import (
     qwen,
     qwen3_5,
     qwen3_moe,
+    qwen3_retrieval,
     smollm3,
 )
 from baton.models.builder import Builder
@@ -30,6 +32,9 @@ from baton.request.errors import SetupError
 __all__ = ["check_architecture", "load_network", "source_hash"]
 
 _FAMILIES: dict[str, Callable[[Builder], Network]] = {  # by model_type
+    "bert": bert.load,
+    "roberta": bert.load,
+    "xlm-roberta": bert.load,
     "gemma3": gemma3.Gemma3.load,
     "gemma4": gemma4.Gemma4.load,
     "gemma4_unified": gemma4.Gemma4Unified.load,
@@ -43,7 +48,7 @@ _FAMILIES: dict[str, Callable[[Builder], Network]] = {  # by model_type
     "mistral": mistral.Mistral.load,
     "phi3": phi3.Phi3.load,
     "qwen2": qwen.Qwen2.load,
-    "qwen3": qwen.Qwen3.load,
+    "qwen3": qwen3_retrieval.load,
     "qwen3_5": qwen3_5.Qwen35.load,
     "qwen3_5_moe": qwen3_5.Qwen35Moe.load,
     "qwen3_moe": qwen3_moe.Qwen3Moe.load,
@@ -75,7 +80,10 @@ def _family(checkpoint: Checkpoint) -> str:
     name = str(listed[0]) if isinstance(listed, list) and listed else ""
     family = str(checkpoint.config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", name)).lower()
     family = family.removesuffix("_text")  # the text model of a multimodal one
-    if family not in _FAMILIES or not re.fullmatch(r"|\w+(ForCausalLM|ForConditionalGeneration|Model)", name):
+    heads = "ForCausalLM|ForConditionalGeneration|Model"
+    if _FAMILIES.get(family) in (bert.load, qwen3_retrieval.load):
+        heads += "|ForMaskedLM|ForSequenceClassification"
+    if family not in _FAMILIES or not re.fullmatch(rf"|\w+({heads})", name):
         known = ", ".join(_FAMILIES)
         raise SetupError(f"{checkpoint.name} has the unsupported architecture {name or family!r}; known: {known}")
     return family
