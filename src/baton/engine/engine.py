@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from baton.backends import create_backend
 from baton.checkpoints import open_checkpoint
 from baton.engine.config import EngineConfig
+from baton.engine.disk import DiskTier
 from baton.engine.fingerprint import fingerprint
 from baton.engine.generation import GenerateJob
 from baton.engine.handoff import open_handoff
@@ -60,15 +61,21 @@ class EngineCore:
         )
         self.scheduler = Scheduler[Job](self._pool, rules)
         self.jobs = Jobs(self.scheduler, self._variants)
-        self.intake = Intake(self.jobs, self.info, config.max_running + config.max_waiting, wake)
+        self._disk = None
+        if config.kv_disk and shape.layers:
+            self._disk = DiskTier(config.kv_disk, config.kv_disk_bytes, self.scheduler, self._runner, wake)
+        enter = self._disk.restore if self._disk else self.scheduler.add
+        self.intake = Intake(self.jobs, self.info, config.max_running + config.max_waiting, enter, wake)
         self.sender, self.receiver = open_handoff(config, folder, self.jobs, self._runner)
         self.on_progress: Callable[[], None] | None = None  # called within a long step; it may only ask for `status`
         self._generated_tokens = self._evicted_tokens = 0
 
     def poll(self) -> None:
-        """Take in the guides and adapters that have become ready."""
+        """Take in the guides, adapters and prefixes that have become ready."""
         self.intake.poll()
         self._variants.poll(self._adapter_changed)
+        if self._disk:
+            self._disk.poll()
 
     def step(self, start_new: bool) -> bool:
         """False if there was nothing to do."""
@@ -127,15 +134,18 @@ class EngineCore:
             kv_received_tokens=self.receiver.received_tokens,
             drafted_tokens=scheduler.drafted_tokens,
             accepted_tokens=scheduler.accepted_tokens,
+            restored_tokens=self._disk.restored_tokens if self._disk else 0,
             evicted_tokens=self._evicted_tokens,
         )
 
     def audit(self) -> None:
         leased = [held.table for held in self.receiver.reservations.values()]
-        self._pool.audit([*(job.table for job in self.jobs), *leased])
+        self._pool.audit([*(job.table for job in self.jobs), *leased, *(self._disk.tables if self._disk else ())])
 
     def close(self) -> None:
         self.intake.close()
+        if self._disk:
+            self._disk.close()
         self._variants.close()
         self.sender.close()
         self.receiver.close()
@@ -159,14 +169,17 @@ class EngineCore:
 
     def _report(self, job: GenerateJob, step_began: float) -> None:
         if job.error:
-            return self.jobs.fail(job, job.error)
-        if not job.started:
-            if (started := job.start(self.info.name, step_began)) is None:
-                return None
+            self.jobs.fail(job, job.error)
+            return
+        started = None if job.started else job.start(self.info.name, step_began)
+        if started:
             self.jobs.replies[job.peer].append(started)
-        if tokens := job.report():
+        tokens = job.report() if job.started else None
+        if self._disk and (started or (tokens and tokens.finish)):
+            self._disk.keep(job)
+        if tokens:
             self._generated_tokens += len(tokens.token_ids)
             if tokens.finish:
-                return self.jobs.end(job, tokens)
-            self.jobs.replies[job.peer].append(tokens)
-        return None
+                self.jobs.end(job, tokens)
+            else:
+                self.jobs.replies[job.peer].append(tokens)

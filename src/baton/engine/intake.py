@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from baton.engine.generation import GenerateJob
-from baton.engine.jobs import Jobs
+from baton.engine.jobs import Job, Jobs
 from baton.engine.validation import check_request
 from baton.guides import GuideCompiler, PendingMatcher
 from baton.request.commands import EngineInfo, Generate
@@ -13,7 +13,10 @@ from baton.wire import Peer
 
 
 class Intake:
-    def __init__(self, jobs: Jobs, info: EngineInfo, limit: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, jobs: Jobs, info: EngineInfo, limit: int, enter: Callable[[Job], None], wake: Callable[[], None]
+    ) -> None:
+        self._enter = enter
         self._jobs, self._info, self._limit, self._wake = jobs, info, limit, wake
         self._compiler = GuideCompiler(info.files, info.eos_token_ids, self._on_compiled)
         self._compiling: list[tuple[GenerateJob, PendingMatcher]] = []
@@ -30,7 +33,7 @@ class Intake:
         generation = GenerateJob(peer, request, self._jobs.variants.find(request.adapter), self._info.eos_token_ids)
         self._jobs.register(generation)
         if request.guide is None or generation.finished:
-            self._jobs.scheduler.add(generation)
+            self._enter(generation)
         elif not self._settle(generation, pending := self._compiler.start(request.guide, request.output)):
             self._compiling.append((generation, pending))
 
@@ -57,7 +60,7 @@ class Intake:
             if (matcher := pending.poll()) is None:
                 return False
             generation.follow(matcher)
-            self._jobs.scheduler.add(generation)
+            self._enter(generation)
         except BatonError as error:
             self._jobs.fail(generation, error)
         return True
