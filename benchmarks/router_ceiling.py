@@ -45,7 +45,7 @@ class StandIn(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if data.startswith(b"GET"):
-            body = self.replies[data.split()[1]]
+            body = self.replies.get(data.split()[1], b"[]")  # an empty list of models stands for the only one
             self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
         elif data.startswith(b"POST"):
             head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"

@@ -7,9 +7,22 @@ import zlib
 from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
-from baton.request.commands import EngineInfo, EngineStatus, Lease
+from baton.request.commands import (
+    Described,
+    Done,
+    EngineInfo,
+    EngineStatus,
+    GetInfo,
+    GetStatus,
+    Lease,
+    Measured,
+    PrepRecv,
+    Release,
+    RemoteSend,
+    Reserved,
+)
 from baton.request.errors import EngineLost
 from baton.request.events import Started, Tokens
 from baton.request.generation import Request
@@ -20,15 +33,15 @@ INFO = EngineInfo(
     name="", model="m", role="both", fingerprint="f", weight_version=0, backend="stand-in",
     context=4096, kv_tokens=65536, vocab_size=1000, eos_token_ids=[], files={},
 )  # fmt: skip
-NUMBERS = dict.fromkeys(EngineStatus.__struct_fields__, 0)
+NUMBERS = {field.name: 0 for field in fields(EngineStatus) if field.required}
 
 
 def expected(request: Request) -> list[int]:
     return [zlib.crc32(repr((request.prompt, index)).encode()) % 1000 for index in range(request.max_tokens)]
 
 
-def request(name: object, prompt: list[int] | None = None, max_tokens: int = 4, model: str = "m") -> Request:
-    return Request(id=str(name), prompt=prompt or [1, 2, 3], max_tokens=max_tokens, model=model)
+def request(name: object, prompt: list[int] | None = None, max_tokens: int = 4, model: str = "m", **more) -> Request:
+    return Request(id=str(name), prompt=prompt or [1, 2, 3], max_tokens=max_tokens, model=model, **more)
 
 
 class StandInLink(Link):
@@ -42,11 +55,9 @@ class StandInLink(Link):
         self.before_token: Callable[[Request, int], None] = lambda request, index: None
         self.started: list[str] = []  # the ids that clients gave
         self.running = self.most_running = 0
+        self.commands = []
         self.leases: set[str] = set()
         self.sent: list[tuple[int, int]] = []
-
-    async def info(self):
-        return self.details
 
     async def status(self):
         if self.frozen:
@@ -55,7 +66,7 @@ class StandInLink(Link):
             raise EngineLost("it is dead")
         return EngineStatus(**NUMBERS | {"state": "serving", "fingerprint": self.details.fingerprint})
 
-    async def generate(self, request, lease):
+    async def generate(self, request, lease, needs):
         self.leases.discard(lease)
         self.started.append(request.id.partition("~")[0])
         self.running += 1
@@ -72,20 +83,24 @@ class StandInLink(Link):
             self.running -= 1
         yield Tokens(request.id, [token], finish="length")
 
-    async def prep_recv(self, name, tokens):
-        self.leases.add(name)
-        await asyncio.sleep(0)
-        return Lease(name, "secret", [], self.details.fingerprint, 0, len(tokens))
-
-    async def remote_send(self, tokens, begin, lease):
-        await asyncio.sleep(0)
-        self.sent.append((begin, len(tokens)))
-
-    async def release(self, name):
-        self.leases.discard(name)
-
-    async def control(self, command):
-        raise NotImplementedError
+    async def call(self, command):
+        match command:
+            case GetInfo():
+                return Described("", self.details)
+            case GetStatus():
+                return Measured("", await self.status())
+            case PrepRecv():
+                self.commands.append(command)
+                self.leases.add(command.name)
+                await asyncio.sleep(0)
+                return Reserved("", Lease(command.name, "secret", [], self.details.fingerprint, 0, len(command.tokens)))
+            case RemoteSend():
+                self.commands.append(command)
+                await asyncio.sleep(0)
+                self.sent.append((command.begin, len(command.tokens)))
+            case Release():
+                self.leases.discard(command.name)
+        return Done("")
 
     def let_go(self, request_id):
         pass
@@ -157,7 +172,10 @@ class StandInUpstream:
         self.seen.append(request)
         self.users.append(body.get("user", ""))
         if not body.get("stream") and not self.hang_up:
-            return web.json_response({"path": request.path_qs, "model": self.model}, status=body.get("status", 200))
+            usage = {"usage": body["usage"]} if "usage" in body else {}
+            return web.json_response(
+                {"path": request.path_qs, "model": self.model} | usage, status=body.get("status", 200)
+            )
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         try:

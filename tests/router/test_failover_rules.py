@@ -57,15 +57,24 @@ async def test_a_frozen_engine_is_left_and_returns_when_it_thaws():
         await until(lambda: router.fleet.engines[0].state == "up")
 
 
-async def test_in_an_outage_a_running_request_waits_and_a_new_one_is_refused_at_once():
+async def test_in_an_outage_running_and_new_requests_wait_unless_another_router_sent_them():
     link = dies_at(StandInLink(), 2)
     async with router_over(link) as router:
         running = asyncio.create_task(tokens_of(router.generate([request("running")])))
         await until(lambda: not router.healthy)
+        new = asyncio.create_task(tokens_of(router.generate([request("new")])))
         with pytest.raises(Unavailable, match=r"no engine is in service: it (died|is dead)"):
-            await tokens_of(router.generate([request("new")]))
+            await tokens_of(router.generate([request("routed")], patient=False))
         link.alive, link.before_token = True, lambda request, index: None
-        assert await running == expected(request("running"))
+        assert await running == await new == expected(request("running"))
+
+
+async def test_an_outage_that_outlasts_the_queue_timeout_is_named():
+    async with router_over(link := StandInLink(), queue_timeout=0.05) as router:
+        link.alive = False
+        await until(lambda: not router.healthy)
+        with pytest.raises(Unavailable, match=r"within 0.05 s \(--queue-timeout\): it is dead"):
+            await tokens_of(router.generate([request("new")]))
 
 
 async def test_a_moved_request_goes_before_those_that_came_later():
@@ -84,7 +93,7 @@ async def test_a_moved_request_goes_before_those_that_came_later():
 @pytest.mark.parametrize("error", [InvalidRequest("bad"), Overloaded("full")])
 async def test_one_choices_refusal_refuses_all_and_is_not_tried_again(error):
     class Refusing(StandInLink):
-        async def generate(self, request, lease):
+        async def generate(self, request, lease, needs):
             raise error
             yield
 

@@ -149,7 +149,7 @@ def test_sigterm_moves_streams_away_with_their_kv_unless_there_is_nowhere_to_go(
     with (
         serving(ready=None) as first,
         serving(ready=None) as second,
-        running("route", "--engine", first.url, "--engine", second.url, env=ENV) as front,
+        running("route", "--engine", first.url, "--engine", second.url, "--queue-timeout", 0.2, env=ENV) as front,
     ):
         servers = {name_of(server): server for server in (first, second)}
         fleet = Fleet(front, servers)

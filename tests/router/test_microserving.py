@@ -5,7 +5,7 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from baton.router.links.protocol import lease_from_text, lease_to_text
+from baton.api.fleet.microserving import lease_from_text, lease_to_text
 from tests.router.fleets import AUTH, COMPLETIONS, Fleet, routed, serving
 
 _firsts = itertools.count(200)

@@ -1,11 +1,11 @@
-"""Permits are exact and go out first come, first served."""
+"""Permits are exact, and go out fairly between clients, then by priority and arrival."""
 
 import asyncio
 import random
 
 import pytest
 
-from baton.request.errors import Overloaded, Unavailable
+from baton.request.errors import NotFound, Overloaded, Unavailable
 from baton.router.strategies import BUILT_IN
 from tests.router.stand_ins import StandInLink, expected, request, router_over, tokens_of, until
 
@@ -79,3 +79,54 @@ async def test_random_arrivals_and_cancellations_never_pass_the_limit_or_deadloc
     async with router_over(*links, max_conns=limit, strategy=strategy) as router:
         await asyncio.gather(*(client(router, index) for index in range(60)))
     assert max(link.most_running for link in links) == limit
+
+
+async def test_clients_take_turns_and_priority_orders_each_ones_own_requests():
+    link = StandInLink()
+    link.open.clear()
+    async with router_over(link, max_conns=1) as router:
+        asked = [request("running", client="a"), *(request(f"a{n}", client="a", priority=-n) for n in (1, 2, 3))]
+        asked += [request(f"b{n}", client="b", priority=5) for n in (1, 2)]
+        generations = [router.generate([each]) for each in asked]
+        await until(lambda: len(router.fleet.queue) == 5)
+        link.open.set()
+        await asyncio.gather(*map(tokens_of, generations))
+    assert link.started == ["running", "b1", "a3", "b2", "a2", "a1"]
+
+
+async def test_many_choices_of_one_client_do_not_go_before_all_of_another():
+    link = StandInLink()
+    link.open.clear()
+    async with router_over(link, max_conns=1) as router:
+        many = router.generate([request(f"a{n}", client="a") for n in range(20)])
+        one = router.generate([request("b", client="b")])
+        await until(lambda: len(router.fleet.queue) == 20)
+        link.open.set()
+        await asyncio.gather(tokens_of(many), tokens_of(one))
+    assert link.started.index("b") <= 2
+
+
+async def test_a_full_queue_refuses_the_client_that_fills_it():
+    link = StandInLink()
+    link.open.clear()
+    async with router_over(link, max_conns=1, queue=3) as router:
+        *kept, last = [router.generate([request(f"a{n}", client="a")]) for n in range(4)]
+        other = router.generate([request("b", client="b")])
+        with pytest.raises(Overloaded):
+            await tokens_of(last)
+        link.open.set()
+        await asyncio.gather(*map(tokens_of, [*kept, other]))
+    assert sorted(link.started) == ["a0", "a1", "a2", "b"]
+
+
+async def test_a_request_goes_only_to_an_engine_with_its_adapter_and_holds_no_other_up():
+    plain, tuned = StandInLink(), StandInLink(adapters={"poet": "f2"})
+    tuned.open.clear()
+    async with router_over(plain, tuned, max_conns=1) as router:
+        poems = [router.generate([request(f"poem{n}", adapter="poet")]) for n in range(3)]
+        await tokens_of(router.generate([request("prose")]))
+        with pytest.raises(NotFound, match="painter"):
+            await tokens_of(router.generate([request("picture", adapter="painter")]))
+        tuned.open.set()
+        await asyncio.gather(*map(tokens_of, poems))
+    assert (plain.started, tuned.started) == (["prose"], ["poem0", "poem1", "poem2"])

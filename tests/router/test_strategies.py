@@ -152,3 +152,29 @@ def test_an_unusable_strategy_is_refused_when_it_is_named(source, spec, cause, t
     (tmp_path / "own.py").write_text(source)
     with pytest.raises(SetupError, match=cause):
         load_strategy(spec.format(tmp_path / "own.py"))
+
+
+@pytest.mark.parametrize("namespace", [{"cache_salt": "other"}, {"adapter": "poet"}])
+async def test_a_prefix_counts_as_cached_only_in_its_own_namespace(namespace):
+    links = [StandInLink(adapters={"poet": "f2"}) for _ in range(2)]
+    async with router_over(*links, strategy="cache-aware") as router:
+        for name, fields in (("first", {}), ("again", {}), ("apart", namespace), ("apart again", namespace)):
+            await tokens_of(router.generate([request(name, [7] * 200, **fields)]))
+    assert [link.started for link in links] == [["first", "again"], ["apart", "apart again"]]
+
+
+async def test_choices_share_one_hand_off_which_carries_their_namespace():
+    prefill, decode = (StandInLink(adapters={"poet": "f2"}) for _ in range(2))
+    prompt = [7] * 100
+    async with router_over(prefill, decode, strategy="disaggregated") as router:
+        await tokens_of(router.generate([request(n, prompt, adapter="poet", cache_salt="s") for n in range(8)]))
+    moves = [(type(c).__name__, c.adapter, c.cache_salt) for c in decode.commands + prefill.commands]
+    assert (moves, len(decode.started)) == ([("PrepRecv", "poet", "s"), ("RemoteSend", "poet", "s")], 8)
+
+
+async def test_a_pooled_request_is_never_handed_off():
+    links = [StandInLink(), StandInLink()]
+    async with router_over(*links, strategy="disaggregated") as router:
+        for name in "ab":
+            await tokens_of(router.generate([request(name, [7] * 100, pooled=True)]))
+    assert [(link.started, link.commands) for link in links] == [(["a"], []), (["b"], [])]

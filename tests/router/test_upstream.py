@@ -27,7 +27,7 @@ async def fleet():
         http = await stack.enter_async_context(
             aiohttp.ClientSession(server.url, headers={"Authorization": "Bearer ours"})
         )
-        yield SimpleNamespace(http=http, solo=upstreams[0], pair=upstreams[1:])
+        yield SimpleNamespace(server=server, http=http, solo=upstreams[0], pair=upstreams[1:])
 
 
 async def stream(fleet, user: str, model: str = "solo") -> tuple[aiohttp.ClientResponse, bytes]:
@@ -85,6 +85,13 @@ async def test_requests_go_by_model_name_with_the_upstreams_own_key(fleet):
     response, body = await stream(fleet, "lost", model="neither")
     assert (response.status, b"solo, pair" in body) == (404, True)
     assert [(await fleet.http.get(f"/v1/models/{name}")).status for name in ("solo", "neither")] == [200, 404]
+
+
+async def test_an_upstream_never_sees_our_key_and_its_usage_is_logged(fleet):
+    body = {"model": "solo", "usage": {"prompt_tokens": 31, "completion_tokens": 17}}
+    assert (await fleet.http.post(CHAT, json=body, headers={"x-api-key": "ours"})).status == 200
+    assert "ours" not in str(dict(fleet.solo.seen[-1].headers))
+    await until(lambda: "model=solo prompt_tokens=31 cached_tokens=0 tokens=17" in fleet.server.log)
 
 
 async def test_a_retry_happens_only_before_the_first_byte(fleet):

@@ -9,11 +9,13 @@ import socket
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
+from baton.cli.config_file import ConfigOption
 from baton.cli.front import announce
 from baton.cli.options import HttpFlags, cluster_key, flag
 from baton.request.errors import SetupError
 
 if TYPE_CHECKING:
+    from baton.cli.route_config import RouteConfig
     from baton.router import Router
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ class QueueFlags:
         int | None, flag("Queue", "Requests at once on each engine or upstream. Default: no limit.", min=1)
     ] = None
     queue: Annotated[int, flag("Queue", "Requests that may wait; more get a 429.", min=0)] = 1024
-    queue_timeout: Annotated[float, flag("Queue", "Seconds that one may wait; then it gets a 503.", min=0.001)] = 60
+    queue_timeout: Annotated[float, flag("Queue", "Seconds to wait for room or a restart; then a 503.", min=0.001)] = 60
 
 
 def route(
@@ -46,6 +48,7 @@ def route(
     sampling_defaults: Annotated[
         str | None, flag("Model", """JSON for settings that a request leaves out: '{"top_p": 0.9}'.""")
     ] = None,
+    config: ConfigOption = None,
 ) -> None:
     """Spread requests over other servers, and carry them on when one is lost.
 
@@ -58,12 +61,13 @@ def route(
     """
     import uvloop
 
+    from baton.cli.route_config import RouteConfig
     from baton.router import Router, RouterSettings
     from baton.router.strategies import SPLITTING
 
     http.start_logging()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    key = cluster_key()
+    key, team = cluster_key(), RouteConfig(http, config)
     if not (engine or upstream or key):
         raise SetupError("give --engine URL or --upstream URL, or set BATON_CLUSTER_KEY to add them later")
     settings = RouterSettings(
@@ -83,7 +87,7 @@ def route(
         log.warning("no KV can move without BATON_CLUSTER_KEY, so the decoding engines compute their own prompts")
     facts = {"engines": ", ".join(engines), "upstreams": ", ".join(upstreams), "strategy": strategy}
     with http.listen() as listener:
-        uvloop.run(_serve(router, listener, http, sampling_defaults, {k: v for k, v in facts.items() if v}))
+        uvloop.run(_serve(router, listener, http, team, sampling_defaults, {k: v for k, v in facts.items() if v}))
 
 
 def _urls(values: list[str] | None) -> list[str]:
@@ -92,23 +96,32 @@ def _urls(values: list[str] | None) -> list[str]:
 
 
 async def _serve(
-    router: "Router", listener: socket.socket, http: HttpFlags, defaults: str | None, facts: dict[str, str]
+    router: "Router",
+    listener: socket.socket,
+    http: HttpFlags,
+    team: "RouteConfig",
+    defaults: str | None,
+    facts: dict[str, str],
 ) -> None:
     from baton.api.app import create_app
     from baton.api.fleet import fleet_endpoints
+    from baton.api.fleet.catalog import OfferedCatalog
     from baton.api.fleet.proxy import with_upstreams
     from baton.api.openai import llm_endpoints
     from baton.api.page import page_endpoints
     from baton.api.server import serve
+    from baton.cli.model_defaults import model_defaults
     from baton.frontend import Frontends, parse_defaults
 
-    frontends, stop = Frontends(router, parse_defaults(defaults)), asyncio.Event()
+    parsed, stop = parse_defaults(defaults), asyncio.Event()
+    frontends = Frontends(router, parsed, model_defaults(parsed, team.model_defaults))
     endpoints = [
+        *fleet_endpoints(frontends, has_proxy=True),  # first, since the next take every other route under /v1
         *with_upstreams(llm_endpoints(frontends), router),
-        *fleet_endpoints(frontends, has_proxy=True),
         *page_endpoints(),
     ]
-    app = create_app(endpoints, http.settings())
+    app = create_app(endpoints, team.http, team.keyring, OfferedCatalog(router, team.entries))
+    team.follow_sighup()
 
     def on_signal() -> None:
         log.info("stopping: running requests get %g s; a second signal ends them now", http.drain_timeout)
@@ -129,5 +142,5 @@ async def _serve(
         router.fleet.spawn(warm_up())
         names = [name for member in router.fleet.members.values() for name in member.model_names] or ["MODEL"]
         example = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
-        announce(listener, http, facts, "/v1/chat/completions", example)
-        await serve(app, [listener], http.settings(), stop)
+        announce(listener, http, facts, "/v1/chat/completions", example, keyed=team.keyring.required)
+        await serve(app, [listener], team.http, stop)

@@ -9,11 +9,14 @@ from typing import Literal
 from msgspec import Struct
 
 from baton.request.events import Failed, Started, Tokens
-from baton.request.generation import Request
+from baton.request.generation import GuideSource, Request
+from baton.request.revisions import EngineState as EngineState
+from baton.request.revisions import Hold, Revision
 
 Role = Literal["both", "prefill", "decode"]
-EngineState = Literal["serving", "paused", "draining"]
 Task = Literal["generate", "embed", "rerank"]
+
+UPLOAD = "upload.safetensors"
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True):
@@ -49,6 +52,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     weights: str = "as stored"  # for people: how the weights are held
     exact: bool = True  # False if a self-check found that this device's bits depend on the batch
     adapters: dict[str, str] = {}  # each one's name and fingerprint
+    revisions: dict[str, Revision] = {}  # as in `EngineStatus`
 
 
 class EngineStatus(Struct, frozen=True, kw_only=True):
@@ -75,6 +79,10 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     accepted_tokens: int = 0  # of those drafted
     evicted_tokens: int = 0  # from the prefix cache, to make room
     restored_tokens: int = 0  # from disk
+    # What its next request would get: its weights, and by name the adapters that were loaded or unloaded at run time.
+    revisions: dict[str, Revision] = {}
+    newest: Revision | None = None  # weights that it knows of and does not have
+    hold: Hold = Hold()
 
 
 class Generate(Message, frozen=True):
@@ -86,6 +94,23 @@ class Generate(Message, frozen=True):
 
     request: Request
     lease: str | None = None  # the name of one that ends here, keeping what arrived; an unknown one is ignored
+    shares: list[str] = []  # the ids of those that complete the request
+
+
+class Share(Message, frozen=True):
+    """One large part of several requests, kept for this front end until `Unshare`. It has no reply."""
+
+    id: str
+    prompt: list[int] | None = None
+    stop_token_ids: list[int] | None = None
+    logit_bias: dict[int, float] | None = None
+    guide: GuideSource | None = None
+
+
+class Unshare(Message, frozen=True):
+    """It has no reply."""
+
+    id: str
 
 
 class Cancel(Message, frozen=True):
@@ -126,6 +151,7 @@ class Drain(Message, frozen=True):
     """End live requests with `Draining` and refuse new ones, until `Resume`. `RemoteSend` still works. `Done`."""
 
     id: str
+    stamp: int = 0
 
 
 class Pause(Message, frozen=True):
@@ -133,27 +159,54 @@ class Pause(Message, frozen=True):
 
     id: str
     finish_running: bool = True  # otherwise running requests stand still
+    stamp: int = 0
 
 
 class Resume(Message, frozen=True):
     """Undo `Pause` and `Drain`. `Done`."""
 
     id: str
+    stamp: int = 0
+
+
+def hold_of(command: Drain | Pause | Resume, last: Hold) -> Hold:
+    """A command that is older than the last changes nothing, and a pause does not end a drain."""
+    if 0 < command.stamp < last.stamp:
+        return last
+    if isinstance(command, Pause) and last.state != "draining":
+        return Hold("paused", command.finish_running, command.stamp)
+    return Hold("serving" if isinstance(command, Resume) else "draining", True, command.stamp)
+
+
+class Remind(Message, frozen=True):
+    """What the engine has missed, or lost in a restart. It shows both in its status. `Done`, at once."""
+
+    id: str
+    hold: Hold | None = None
+    newest: Revision | None = None  # of the weights
 
 
 class UploadWeights(Message, frozen=True):
-    """The next piece of one safetensors file, for `StageWeights`. Offset 0 begins a new file. `Done`."""
+    """The next piece of a file, for `StageWeights` or `LoadAdapter`. Offset 0 begins the file. `Done`.
+
+    `update` ties the commands of one update together. An engine that has missed one of them answers `UpdateLost`.
+    """
 
     id: str
     offset: int
     data: bytes
+    update: str = ""
+    file: str = UPLOAD  # all the weights, a patch, or an adapter; a copy has its own names
 
 
 class StageWeights(Message, frozen=True):
     """Check and load new weights beside the old ones, which go on serving. `Done`."""
 
     id: str
-    folder: str | None = None  # on the engine's host, free to change after the reply; None takes the uploaded file
+    folder: str | None = None  # on the engine's host, free to change after the reply; None takes the upload
+    update: str = ""
+    onto: str = ""  # the content of the weights that a patch is meant for
+    content: str = ""  # what the result must be, when the engine is catching up
 
 
 class UpdateWeights(Message, frozen=True):
@@ -162,20 +215,28 @@ class UpdateWeights(Message, frozen=True):
     id: str
     version: int
     finish_running: bool = True  # otherwise running requests go on under the new weights, and say `Started` again
+    update: str = ""
+    stamp: int = 0  # 0 takes the time
+    path: str = ""  # for the revision
 
 
 class DiscardWeights(Message, frozen=True):
-    """Forget uploaded and staged weights, because another engine refused them. `Done`."""
+    """Forget an update's uploaded and staged weights, because another engine refused them. `Done`."""
 
     id: str
+    update: str = ""
 
 
 class LoadAdapter(Message, frozen=True):
-    """Serve a PEFT folder or hub name as the adapter `name`, in place of one of that name. `Described`."""
+    """Serve an adapter as `name`, in place of one of that name. `Described`."""
 
     id: str
     name: str
-    path: str
+    path: str  # a PEFT folder or a hub name; it is only noted if the update has an upload
+    update: str = ""
+    stamp: int = 0
+    version: int | None = None
+    content: str = ""  # as in `StageWeights`
 
 
 class UnloadAdapter(Message, frozen=True):
@@ -183,6 +244,23 @@ class UnloadAdapter(Message, frozen=True):
 
     id: str
     name: str
+    stamp: int = 0
+
+
+class ReadCopy(Message, frozen=True):
+    """Read the engine's own copy of its weights or of an adapter, for an engine that is behind. `Piece`."""
+
+    id: str
+    item: str  # an adapter's name, or `WEIGHTS`
+    content: str
+    file: str = ""  # none gives only the sizes
+    offset: int = 0
+
+
+class ListTensors(Message, frozen=True):
+    """`TensorList`."""
+
+    id: str
 
 
 class GetInfo(Message, frozen=True):
@@ -216,20 +294,40 @@ class Measured(Message, frozen=True):
     status: EngineStatus
 
 
-Command = (
-    Generate
-    | Cancel
-    | PrepRecv
+class Piece(Message, frozen=True):
+    id: str
+    sizes: dict[str, int]  # of all the copy's files
+    data: bytes
+
+
+class TensorLayout(Struct, frozen=True):
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+
+
+class TensorList(Message, frozen=True):
+    id: str
+    tensors: dict[str, TensorLayout]  # empty for weights that are stored quantized
+
+
+# What one router may ask of another server's engines, under the cluster key.
+Relayed = (
+    PrepRecv
     | RemoteSend
     | Release
     | Drain
     | Pause
     | Resume
+    | Remind
     | UploadWeights
     | StageWeights
     | UpdateWeights
     | DiscardWeights
-    | GetInfo
-    | GetStatus
+    | LoadAdapter
+    | UnloadAdapter
+    | ReadCopy
+    | ListTensors
 )
-Reply = Started | Tokens | Failed | Done | Reserved | Described | Measured
+Question = Relayed | GetInfo | GetStatus  # each has one reply
+Command = Question | Generate | Cancel | Share | Unshare
+Reply = Started | Tokens | Failed | Done | Reserved | Described | Measured | Piece | TensorList

@@ -1,16 +1,19 @@
 """The fleet's state, for people, for Prometheus and for other routers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from baton.request.commands import EngineStatus, Role
+from baton.request.commands import EngineInfo, EngineStatus, Role
+from baton.request.revisions import WEIGHTS, Hold
 from baton.router.dispatch.pool import suited_for
-from baton.router.members.engine import TOTALS, Engine
+from baton.router.members.engine import Engine
+from baton.router.members.fleet import Fleet
 from baton.router.members.member import Member
+from baton.router.members.monitor import TOTALS
 
 # A field of `EngineStatus`: its metric's name after "baton_" or "baton_engine_", and its help.
 _FIELDS = {
@@ -27,27 +30,42 @@ _FIELDS = {
     "generated_tokens": ("generated_tokens", "Tokens generated"),
     "kv_sent_tokens": ("kv_sent_tokens", "Tokens whose KV was sent to another engine"),
     "kv_received_tokens": ("kv_received_tokens", "Tokens whose KV came from another engine"),
+    "drafted_tokens": ("drafted_tokens", "Tokens that were guessed ahead"),
+    "accepted_tokens": ("accepted_tokens", "Guessed tokens that turned out right"),
+    "evicted_tokens": ("evicted_tokens", "Tokens that left the prefix cache to make room"),
+    "restored_tokens": ("restored_tokens", "Tokens whose KV was read from disk"),
 }
 
 
 class MemberState(Struct, kw_only=True):
     name: str
     kind: Literal["engine", "upstream"]
-    state: Literal["starting", "up", "paused", "draining", "down"]
-    trouble: str  # why it is out of service
+    state: Literal["starting", "up", "paused", "behind", "draining", "unloaded", "down"]
+    trouble: str  # why it is out of service, or out of an adapter's
     models: list[str]
     load: int
     permits: int  # held through this API worker
     role: Role | None = None
     backend: str | None = None
     kv_tokens: int | None = None
+    weights: str | None = None  # how they are held
+    exact: bool | None = None
+    adapters: list[str] = []
     status: EngineStatus | None = None
+
+
+class ModelVersions(Struct):
+    """What a model's engines must have in order to serve."""
+
+    weight_version: int
+    adapters: dict[str, int | None]  # each one's own version, if it has one
 
 
 class FleetState(Struct, kw_only=True):
     strategy: str
     queued: int
     engines: list[MemberState]
+    models: dict[str, ModelVersions]
 
 
 def assigned_roles(engines: Sequence[Engine]) -> dict[str, Role]:
@@ -71,39 +89,71 @@ def describe_member(member: Member, assigned: Role | None) -> MemberState:
         state.kind, state.role, state.status = "engine", assigned or member.role, member.status
         if member.info:
             state.backend, state.kv_tokens = member.info.backend, member.info.kv_tokens
+            state.weights, state.exact = member.info.weights, member.info.exact
+            state.adapters = [name for name in member.info.adapters if member.serves(name)]
+        state.trouble = member.trouble or "; ".join(map(member.gap, member.lacking()))
         if member.state == "up" and member.status and member.status.state == "paused":
             state.state = "paused"
     return state
 
 
-def merged_status(engines: Sequence[Engine]) -> EngineStatus | None:
-    """Several engines as one. None if none of them answers."""
-    statuses = [engine.status for engine in engines if engine.status and engine.state in ("up", "draining")]
-    if not statuses:
+def describe_revisions(fleet: Fleet, info: EngineInfo) -> ModelVersions:
+    versions = {item: revision.version for item, revision in fleet.plan.current.revisions.get(info.model, {}).items()}
+    version = versions.get(WEIGHTS)
+    adapters = {name: versions.get(name) for name in info.adapters}
+    return ModelVersions(info.weight_version if version is None else version, adapters)
+
+
+def merged_status(fleet: Fleet, model: str) -> EngineStatus | None:
+    """A model's engines as one, with the best that any of them has. None if none of them answers."""
+    engines = fleet.serving(model)
+    answering = [(e, e.status) for e in engines if e.status and e.state in ("up", "behind", "draining")]
+    if not answering:
         return None
-    best = min(statuses, key=lambda status: ("serving", "paused", "draining").index(status.state))
-    return replace(best, **{field: sum(_read(engine, field) for engine in engines) for field in _FIELDS})
+    order = ("serving", "paused", "draining")
+    engine, best = min(answering, key=lambda pair: (WEIGHTS in pair[0].lacking(), order.index(pair[1].state)))
+    revisions = dict(best.revisions)
+    for _, status in answering:
+        revisions |= {
+            n: new for n, new in status.revisions.items() if n != WEIGHTS and new.newer_than(revisions.get(n))
+        }
+    last = max((each.hold for each in engines), key=lambda hold: hold.stamp)
+    hold = last if all(each.hold.state == last.state for each in engines) else Hold(stamp=last.stamp)
+    sums = {field: sum(_read(each, field) for each in engines) for field in _FIELDS}
+    return replace(best, revisions=revisions, newest=engine.lacking().get(WEIGHTS), hold=hold, **sums)
 
 
-def metric_families(members: Sequence[Member], queued: int, departed: dict[str, int]) -> Iterator[Metric]:
-    """Each figure once for the fleet and once for each engine. `departed` has the totals of removed engines."""
-    engines = [member for member in members if isinstance(member, Engine)]
+def metric_families(fleet: Fleet) -> Iterator[Metric]:
+    """Each figure once for the fleet and once for each engine."""
+    members, engines = list(fleet.members.values()), fleet.engines
     proxied = sum(member.active for member in members if not isinstance(member, Engine))
-    elsewhere = {**departed, "waiting": queued, "running": proxied}
+    elsewhere = {**fleet.departed, "waiting": len(fleet.queue), "running": proxied}
     for field, (name, about) in _FIELDS.items():
         family = CounterMetricFamily if field in TOTALS else GaugeMetricFamily
-        values = [(engine.name, _read(engine, field)) for engine in engines]
-        yield family(f"baton_{name}", about, sum(value for _, value in values) + elsewhere.get(field, 0))
-        yield _by_engine(family(f"baton_engine_{name}", about, labels=["engine"]), values)
-    up = GaugeMetricFamily("baton_engine_up", "1 for an engine or upstream in service", labels=["engine"])
-    yield _by_engine(up, [(member.name, member.state == "up") for member in members])
-    permits = GaugeMetricFamily("baton_engine_permits_in_use", "Permits held through this process", labels=["engine"])
-    yield _by_engine(permits, [(member.name, member.active) for member in members])
+        values: dict[Member, int] = {engine: _read(engine, field) for engine in engines}
+        yield family(f"baton_{name}", about, sum(values.values()) + elsewhere.get(field, 0))
+        yield _by_engine(name, about, values, family)
+    yield _by_engine("up", "1 for an engine or upstream in service", {m: m.state == "up" for m in members})
+    yield _by_engine("permits_in_use", "Permits held through this process", {m: m.active for m in members})
+    behind = "How many of the fleet's weights and adapters an engine lacks"
+    yield _by_engine("behind", behind, {engine: len(engine.lacking()) for engine in engines})
+    versions: dict[Member, int] = {engine: engine.status.weight_version for engine in engines if engine.status}
+    yield _by_engine("weight_version", "The weight version that an engine has", versions)
+    current = GaugeMetricFamily("baton_weight_version", "The fleet's current weight version", labels=["model"])
+    for model, info in fleet.models.items():
+        current.add_metric([model], describe_revisions(fleet, info).weight_version)
+    yield current
 
 
-def _by_engine(family: CounterMetricFamily | GaugeMetricFamily, values: Iterable[tuple[str, int]]) -> Metric:
-    for name, value in values:
-        family.add_metric([name], value)
+def _by_engine(
+    name: str,
+    about: str,
+    values: dict[Member, int],
+    kind: type[CounterMetricFamily | GaugeMetricFamily] = GaugeMetricFamily,
+) -> Metric:
+    family = kind(f"baton_engine_{name}", about, labels=["engine", "model"])
+    for member, value in values.items():
+        family.add_metric([member.name, member.model if isinstance(member, Engine) else ""], value)
     return family
 
 

@@ -2,29 +2,31 @@
 
 import asyncio
 import contextlib
-import zlib
 from collections.abc import Sequence
 from types import TracebackType
 
-from msgspec.structs import replace
 from prometheus_client import Metric
 
 from baton.request.commands import EngineInfo
 from baton.request.errors import Conflict, InvalidRequest, NotFound, SetupError, Unavailable
 from baton.request.generation import Request
+from baton.request.revisions import WEIGHTS
 from baton.router.addresses import normalize_url
+from baton.router.control.catch_up import CatchUp
 from baton.router.control.commands import refresh
-from baton.router.control.plan import FleetPlan, SharedPlan
+from baton.router.control.plan import MemberKind
+from baton.router.control.relay import lease_holder
 from baton.router.dispatch.generation import Generation
 from baton.router.dispatch.loading import load_strategy
 from baton.router.dispatch.pool import Pool
 from baton.router.links.local import LocalLink
 from baton.router.members.engine import Engine
-from baton.router.members.fleet import Fleet, Kind
+from baton.router.members.fleet import Fleet
 from baton.router.members.member import Member, log
-from baton.router.report import FleetState, assigned_roles, describe_member, metric_families
+from baton.router.members.sources import Sources
+from baton.router.report import FleetState, assigned_roles, describe_member, describe_revisions, metric_families
 from baton.router.settings import RouterSettings
-from baton.router.strategies import SPLITTING, Events, Strategy
+from baton.router.strategies import BUILT_IN, SPLITTING, Events, Strategy, least_conn
 from baton.wire import Transport
 
 SETTLE_SECONDS = 2.0
@@ -35,8 +37,9 @@ class Router:
 
     def __init__(self, settings: RouterSettings | None = None) -> None:
         self.settings = settings = settings or RouterSettings()
-        self.fleet = Fleet(settings)
-        self.plan = SharedPlan(FleetPlan(settings.strategy), settings.shared_folder)
+        self.fleet = Fleet(settings, lambda engine: CatchUp(self.fleet, engine).run())
+        self.plan = self.fleet.plan
+        self.sources = Sources(self.fleet)
         self.leaving = False  # this server is shutting down
         self.routed: set[Generation] = set()  # those that another router has sent here
         self._strategy = load_strategy(settings.strategy)
@@ -60,7 +63,7 @@ class Router:
         """Undo `add_local`. The name is free again at once."""
         self.fleet.remove(self.fleet.members[name])
 
-    def add_engine(self, url: str, kind: Kind = "engine") -> str:
+    def add_engine(self, url: str, kind: MemberKind = "engine") -> str:
         """A server elsewhere, or all those behind a DNS name. Returns the URL in its usual form."""
         url = normalize_url(url)
         with self.plan.edit() as plan:
@@ -89,32 +92,52 @@ class Router:
         """Apply added and removed URLs now, and give new members a moment for their first health check."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SETTLE_SECONDS):
-                await self.fleet.follow(self.plan.read().sources)
+                await self.sources.follow(self.plan.read().sources)
                 while any(member.state == "starting" for member in self.fleet.members.values()):
                     await self.fleet.changed.wait()
 
-    async def catch_up(self) -> None:
+    async def sync(self) -> None:
         """Apply the URLs that another API worker has added or removed."""
-        if not self.fleet.follows(self.plan.read().sources):
+        if not self.sources.follows(self.plan.read().sources):
             await self.settle()
 
     async def ready(self) -> None:
-        """Wait until a request can be served, and every engine of this command has answered."""
-        while not self.healthy or any(engine.link.restarts and not engine.info for engine in self.fleet.engines):
+        """Wait until a request can be served, and every engine of this command or of a server's list has answered."""
+
+        def awaited(engine: Engine) -> bool:
+            return not engine.info and (engine.link.restarts or (engine.state == "starting" and bool(engine.model)))
+
+        while not self.healthy or any(map(awaited, self.fleet.engines)):
             await self.fleet.changed.wait()
+
+    async def wait_for(self, model: str) -> None:
+        """Return once a model that a server offers is known and loaded there. It may be out of service all the same."""
+        timeout = self.settings.queue_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                while (loading := self.fleet.wake(model)) or model not in self.models:
+                    changed = self.fleet.changed
+                    if loading and (refusal := await asyncio.shield(loading)):
+                        raise refusal
+                    await changed.wait()
+        except TimeoutError:
+            raise Unavailable(f"{model} was not loaded within {timeout:g} s (--queue-timeout)") from None
 
     @property
     def healthy(self) -> bool:
-        return not self.leaving and any(member.state == "up" for member in self.fleet.members.values())
+        """An engine that is catching up counts, since requests wait for it."""
+
+        def serves(member: Member) -> bool:
+            catching_up = isinstance(member, Engine) and member.state == "behind" and WEIGHTS not in member.stuck
+            return catching_up or member.state in ("up", "unloaded")
+
+        return not self.leaving and any(map(serves, self.fleet.members.values()))
 
     @property
     def models(self) -> dict[str, EngineInfo]:
-        """By name, with the context that all of a model's engines have. A model stays while its engines are down."""
-        models: dict[str, EngineInfo] = {}
-        for engine in sorted(self.fleet.engines, key=lambda engine: engine.state != "up"):
-            if engine.info and engine.info.context < models.setdefault(engine.info.model, engine.info).context:
-                models[engine.info.model] = replace(models[engine.info.model], context=engine.info.context)
-        return models
+        """By name. A model stays while its engines are down."""
+        self.plan.read()
+        return self.fleet.models
 
     def generate(self, requests: Sequence[Request], lease: str | None = None, patient: bool = True) -> Generation:
         """Start the choices of one client request, which are admitted together. Close the result in any case.
@@ -122,38 +145,37 @@ class Router:
         `lease` names a reservation, and keeps the requests on its engine. A request that is not `patient` fails at
         once when no engine is in service.
         """
-        return Generation(requests, self._pinned(lease) if lease else self._current_strategy(), self.fleet, patient)
-
-    def lease_holder(self, name: str, model: str = "") -> Engine:
-        """The engine for a lease of this name. Every API worker comes to the same answer without being told."""
-        engines = [engine for engine in self.fleet.serving(model) if engine.state == "up"]
-        decoders = [engine for engine in engines if engine.role != "prefill"] or engines
-        if not decoders:
-            raise Unavailable("no engine is in service")
-        return sorted(decoders, key=lambda engine: engine.name)[zlib.crc32(name.encode()) % len(decoders)]
+        strategy = self._current_strategy()
+        if lease:
+            strategy = self._pinned(lease)
+        elif requests and requests[0].pooled and strategy in BUILT_IN.values():  # it has no KV to find or to move
+            strategy = least_conn
+        return Generation(requests, strategy, self.fleet, patient)
 
     def find(self, name_or_url: str) -> list[Member]:
+        """A server's name or URL stands for all its models."""
+        if members := self.sources.behind(name_or_url):
+            return members
         if name_or_url in self.fleet.members:
             return [self.fleet.members[name_or_url]]
         with contextlib.suppress(SetupError):
-            url = normalize_url(name_or_url)
-            named = [member for member in self.fleet.members.values() if url.endswith(f"//{member.name}")]
-            if members := self.fleet.behind(url) or named:
+            if members := self.sources.behind(normalize_url(name_or_url)):
                 return members
         raise NotFound(f"{name_or_url} is not in the fleet, which has {', '.join(self.fleet.members)}", "engine")
 
     async def state(self) -> FleetState:
-        await self.catch_up()
+        await self.sync()
         await refresh(self.fleet.engines)
         strategy = self.plan.read().strategy
         split = self.models if strategy in SPLITTING else ()
         roles = {name: role for model in split for name, role in assigned_roles(self.fleet.serving(model)).items()}
         members = [describe_member(member, roles.get(name)) for name, member in self.fleet.members.items()]
-        return FleetState(strategy=strategy, queued=len(self.fleet.queue), engines=members)
+        models = {model: describe_revisions(self.fleet, info) for model, info in self.models.items()}
+        return FleetState(strategy=strategy, queued=len(self.fleet.queue), engines=members, models=models)
 
     async def metrics(self) -> list[Metric]:
         await refresh(self.fleet.engines)
-        return list(metric_families(list(self.fleet.members.values()), len(self.fleet.queue), self.fleet.departed))
+        return list(metric_families(self.fleet))
 
     async def leave(self, timeout: float = 30.0) -> None:
         """Tell other routers to move their requests, and return once each has fetched its KV or has finished."""
@@ -167,7 +189,7 @@ class Router:
 
     def _pinned(self, lease: str) -> Strategy:
         async def pinned(request: Request, pool: Pool) -> Events:
-            engine = await pool.pick(self.lease_holder(lease, request.model) if pool.engines else "any")
+            engine = await pool.pick(lease_holder(pool.engines, lease) if pool.engines else "any")
             async for event in engine.start_generate(request, lease):
                 yield event
 
@@ -178,8 +200,8 @@ class Router:
         if not self.settings.shared_folder:
             return self._strategy
         plan = self.plan.read()
-        if plan.sources != self.fleet.sources:
-            self.fleet.adopt(plan.sources)
+        if plan.sources != self.sources.urls:
+            self.sources.adopt(plan.sources)
             self._plan_changed.set()
         if plan.strategy_changes != self._strategy_changes:
             self._strategy_changes = plan.strategy_changes
@@ -193,7 +215,7 @@ class Router:
         while True:
             self._plan_changed.clear()
             self._current_strategy()
-            await self.fleet.follow(self.plan.read().sources)
+            await self.sources.follow(self.plan.read().sources)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.settings.dns_interval):
                     await self._plan_changed.wait()

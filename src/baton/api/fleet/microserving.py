@@ -1,24 +1,27 @@
 """/microserving/*: the steps of a KV hand-off, one route each, with MLC-LLM's field names."""
 
-import asyncio
+import base64
 import contextlib
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct
 
+from baton.api.dialect import frontend_for
 from baton.api.endpoint import Call, Endpoint
 from baton.api.openai.bodies import CompletionBody
 from baton.api.openai.completions import complete, prompts_of
 from baton.api.openai.replies import Completion, Reply
 from baton.api.responses import Stream
-from baton.frontend import Frontends
-from baton.request.errors import Conflict, EngineLost, InvalidRequest
-from baton.router.links.protocol import Reservation, lease_from_text, lease_to_text
+from baton.frontend import Frontends, Options
+from baton.request.commands import Lease, PrepRecv, Release, RemoteSend, Reserved
+from baton.request.errors import Conflict, InvalidRequest
+from baton.request.generation import Request
+from baton.router.control.relay import relay
 from baton.router.members.engine import position
-from baton.router.members.prefixes import block_hashes
 
 User = Annotated[str, Meta(min_length=1, max_length=512)]  # names the lease, and so ties the calls together
 
@@ -44,8 +47,24 @@ class ReleaseBody(Struct, kw_only=True):
     user: User
 
 
+class Reservation(Struct, frozen=True):
+    kv_append_metadata: str
+    prefix_matched_length: int
+
+
+def lease_to_text(lease: Lease) -> str:
+    return base64.urlsafe_b64encode(msgspec.msgpack.encode(lease)).decode()
+
+
+def lease_from_text(text: str) -> Lease:
+    try:
+        return msgspec.msgpack.decode(base64.urlsafe_b64decode(text), type=Lease)
+    except (ValueError, msgspec.DecodeError):
+        raise InvalidRequest("kv_addr_info is not the kv_append_metadata of a prep_recv", "kv_addr_info") from None
+
+
 def microserving_endpoints(frontends: Frontends) -> list[Endpoint]:
-    routes, post = _Routes(frontends), partial(Endpoint, "POST", access="cluster")
+    routes, post = _MicroservingRoutes(frontends), partial(Endpoint, "POST", access="cluster")
     return [
         post(
             "/microserving/prep_recv",
@@ -72,44 +91,35 @@ def microserving_endpoints(frontends: Frontends) -> list[Endpoint]:
     ]
 
 
-class _Routes:
+class _MicroservingRoutes:
     def __init__(self, frontends: Frontends) -> None:
         self._frontends = frontends
-        self._router = frontends.router
+        self._fleet = frontends.router.fleet
         self._generating: set[str] = set()  # by `user`
 
     async def prep_recv(self, call: Call) -> Reservation:
         body: PrepRecvBody = call.body
-        model, tokens = await self._prompt(body)
+        request = await self._request(call)
         self._refuse_if_generating(body.user)
-        engine = self._router.lease_holder(body.user, model)
-        try:
-            async with engine.watched():
-                lease = await engine.link.prep_recv(body.user, tokens[: position(body.end, len(tokens), "end")])
-        except (asyncio.CancelledError, EngineLost):  # the caller will never learn of the lease, if there is one
-            self._router.fleet.spawn(engine.end_lease(body.user))
-            raise
-        return Reservation(lease_to_text(lease), lease.begin)
+        tokens = request.prompt[: position(body.end, len(request.prompt), "end")]
+        command = PrepRecv("", body.user, tokens, request.adapter, request.cache_salt)
+        reply = await relay(self._fleet, request.model, command)
+        assert isinstance(reply, Reserved)
+        return Reservation(lease_to_text(reply.lease), reply.lease.begin)
 
     async def remote_send(self, call: Call) -> dict[str, str]:
         body: RemoteSendBody = call.body
-        model, tokens = await self._prompt(body)
-        lease = lease_from_text(body.kv_addr_info)
-        begin, end = position(body.begin, len(tokens), "begin"), position(body.end, len(tokens), "end")
+        request, lease = await self._request(call), lease_from_text(body.kv_addr_info)
+        begin, end = position(body.begin, len(request.prompt), "begin"), position(body.end, len(request.prompt), "end")
         if begin > end:
             raise InvalidRequest(f"the range [{begin}, {end}) ends before it begins", "begin")
-        engines = [engine for engine in self._router.fleet.serving(model) if engine.status]  # drained ones too
-        if not engines:
-            raise EngineLost("no engine is in service")
-        hashes = block_hashes(tokens[:end])
-        engine = min(engines, key=lambda e: (-e.prefixes.match(hashes), e.role == "decode", e.load))
-        async with engine.watched():
-            await engine.link.remote_send(tokens[:end], begin, lease)
+        command = RemoteSend("", request.prompt[:end], begin, lease, request.adapter, request.cache_salt)
+        await relay(self._fleet, request.model, command)
         return {}
 
     async def start_generate(self, call: Call) -> Reply | Stream:
         body: StartGenerateBody = call.body
-        position(body.begin, len((await self._prompt(body))[1]), "begin")
+        position(body.begin, len((await self._request(call)).prompt), "begin")
         with self._live(body.user):
             reply = await complete(self._frontends, call, body.user)
         if isinstance(reply, Stream):
@@ -117,18 +127,17 @@ class _Routes:
         return reply
 
     async def release(self, call: Call) -> dict[str, str]:
-        fleet = self._router.fleet
-        ending = {engine: fleet.spawn(engine.end_lease(call.body.user)) for engine in fleet.engines}
-        if answering := [task for engine, task in ending.items() if engine.status]:
-            await asyncio.wait(answering, timeout=self._router.settings.health_timeout)
+        await relay(self._fleet, "", Release("", call.body.user))
         return {}
 
-    async def _prompt(self, body: CompletionBody) -> tuple[str, list[int]]:
-        frontend = await self._frontends.get(body.model)
-        prompts = await prompts_of(frontend, body)
+    async def _request(self, call: Call) -> Request:
+        """With the prompt and the namespace that `start_generate` will have."""
+        frontend = await frontend_for(self._frontends, call, call.body.model)
+        prompts = await prompts_of(frontend, call.body)
         if len(prompts) != 1 or not prompts[0].token_ids:
             raise InvalidRequest("a hand-off takes exactly one prompt, of at least one token", "prompt")
-        return frontend.info.model, prompts[0].token_ids
+        make = frontend.request_maker(Options(cache_salt=call.body.cache_salt or ""))
+        return make(id="", prompt=prompts[0].token_ids, max_tokens=0)
 
     def _refuse_if_generating(self, user: str | None) -> None:
         if user in self._generating:

@@ -1,15 +1,16 @@
-"""Commands for all engines at once."""
+"""Commands for several engines at once."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
-from baton.request.commands import DiscardWeights, StageWeights, UpdateWeights, UploadWeights
-from baton.request.errors import BatonError, Unavailable
-from baton.router.links.link import Control
+from msgspec.structs import replace
+
+from baton.request.commands import Drain, Pause, Question, Reply, Resume, hold_of
+from baton.request.errors import BatonError, EngineLost, Unavailable
+from baton.request.revisions import Hold, UpdateLost, stamp_after
+from baton.router.control.plan import SharedPlan
 from baton.router.members.engine import Engine
 
-PIECE_BYTES = 1 << 20
 REFRESH_SECONDS = 2.0
 
 
@@ -17,51 +18,44 @@ async def refresh(engines: Sequence[Engine]) -> None:
     await asyncio.gather(*(engine.refresh(REFRESH_SECONDS) for engine in engines))
 
 
-async def broadcast(engines: Sequence[Engine], command: Control) -> None:
-    """Wait for every engine, then raise the first refusal, with its engine's name."""
+async def to_survivors(
+    engines: Sequence[Engine], command: Question, one_is_enough: bool = False
+) -> dict[Engine, Reply]:
+    """The replies of those that are still there, at least one. The others catch up later.
 
-    async def send(engine: Engine) -> None:
-        async with engine.watched():
-            await engine.link.control(command)
+    It waits for all, and then raises the first refusal with its engine's name, unless `one_is_enough` and one obeyed.
+    """
+    replies, errors = await _ask_all(engines, command)
+    refusals = [error for error in errors if not isinstance(error, EngineLost | UpdateLost)]
+    if replies and (one_is_enough or not refusals):
+        return replies
+    raise next(iter(refusals + errors), EngineLost("no engine is in service"))
 
-    results = await asyncio.gather(*map(send, engines), return_exceptions=True)
-    if not isinstance(command, UploadWeights):
-        await refresh(engines)
+
+async def set_hold(plan: SharedPlan, engines: Sequence[Engine], command: Pause | Drain | Resume) -> None:
+    """An engine that is out of reach is told when it returns."""
+    if not engines:
+        raise Unavailable("no engine is in service")
+    with plan.edit() as edited:
+        old = {engine.name: edited.holds.get(engine.name, Hold()) for engine in engines}
+        command = replace(command, stamp=command.stamp or stamp_after(max(hold.stamp for hold in old.values())))
+        edited.holds |= {name: hold_of(command, hold) for name, hold in old.items()}
+    _, errors = await _ask_all(engines, command)
+    await refresh(engines)
+    for error in errors:
+        if not isinstance(error, EngineLost):
+            raise error
+
+
+async def _ask_all(engines: Sequence[Engine], command: Question) -> tuple[dict[Engine, Reply], list[BatonError]]:
+    results = await asyncio.gather(*(engine.ask(command) for engine in engines), return_exceptions=True)
+    replies, errors = {}, []
     for engine, result in zip(engines, results, strict=True):
         if isinstance(result, BatonError):
             who = "" if engine.name in result.message else f"{engine.name}: "
-            raise type(result)(who + result.message, result.param)
-        if result is not None:
+            errors.append(type(result)(who + result.message, result.param))
+        elif isinstance(result, BaseException):
             raise result
-
-
-async def update_weights(
-    engines: Sequence[Engine], source: str | AsyncIterator[bytes], version: int | None, finish_running: bool
-) -> None:
-    """Load a folder, or the bytes of a safetensors file, everywhere. No engine switches unless all have loaded it."""
-    await refresh(engines)
-    for engine in engines:
-        if engine.status is None:  # it would come back with the old weights
-            raise Unavailable(f"{engine.name} is out of service, so no weights were changed: try again or remove it")
-    if version is None:
-        version = 1 + max(engine.status.weight_version for engine in engines if engine.status)
-    try:
-        if not isinstance(source, str):
-            await _upload(engines, source)
-        await broadcast(engines, StageWeights("", source if isinstance(source, str) else None))
-    except BaseException:
-        with contextlib.suppress(BatonError):
-            await asyncio.shield(broadcast(engines, DiscardWeights("")))
-        raise
-    await asyncio.shield(broadcast(engines, UpdateWeights("", version, finish_running)))
-
-
-async def _upload(engines: Sequence[Engine], chunks: AsyncIterator[bytes]) -> None:
-    offset, pending = 0, bytearray()
-    async for chunk in chunks:
-        pending += chunk
-        while len(pending) >= PIECE_BYTES:
-            await broadcast(engines, UploadWeights("", offset, bytes(pending[:PIECE_BYTES])))
-            offset += PIECE_BYTES
-            del pending[:PIECE_BYTES]
-    await broadcast(engines, UploadWeights("", offset, bytes(pending)))
+        else:
+            replies[engine] = result
+    return replies, errors

@@ -16,6 +16,7 @@ from baton.router.dispatch.pool import Pool
 from baton.router.members.engine import Attempt, Engine
 from baton.router.members.fleet import Fleet
 from baton.router.members.member import log
+from baton.router.members.prefixes import block_hashes
 from baton.router.members.tripwire import Tripwire
 from baton.router.metrics import FAILOVERS, MIGRATIONS, QUEUE_WAIT
 from baton.router.strategies import Events, Strategy
@@ -36,7 +37,9 @@ class Generation:
         self._outbox: Inbox[Event | None] = Inbox()  # None only wakes the reader
         self._error: BatonError | None = None
         self._delivered = False
-        self._strategy, self._fleet, self._ticket = strategy, fleet, Ticket(patient=patient)
+        self._hashes: dict[int, list[int]] = {}  # by a prompt's identity, which its choices share
+        client, priority = (requests[0].client, requests[0].priority) if requests else ("", 0)
+        self._strategy, self._fleet, self._ticket = strategy, fleet, Ticket(client, priority, patient)
         self._tasks = {request.id: fleet.spawn(self._run(request)) for request in requests}
         self._live = len(self._tasks)
         self._nudged = False
@@ -81,9 +84,14 @@ class Generation:
         self._nudged = True
         self._outbox.put(None)
 
+    def _prompt_hashes(self, request: Request) -> list[int]:
+        if id(request.prompt) not in self._hashes:
+            self._hashes[id(request.prompt)] = block_hashes(request.prompt, request.adapter, request.cache_salt)
+        return self._hashes[id(request.prompt)]
+
     async def _run(self, request: Request) -> None:
         try:
-            await _Choice(request, self).run()
+            await _Journey(request, self).run()
         except BatonError as error:
             self._fail(error)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -103,7 +111,7 @@ class Generation:
                 task.cancel()
 
 
-class _Choice:
+class _Journey:
     """One request and the ids that it has so far, which is all that another engine needs to go on."""
 
     def __init__(self, request: Request, generation: Generation) -> None:
@@ -137,7 +145,7 @@ class _Choice:
     async def _before_retry(self, error: BatonError) -> None:
         if isinstance(error, Overloaded):
             await asyncio.sleep(FULL_ENGINE_PAUSE)
-        elif not (self._generation._ticket.patient or any(engine.state == "up" for engine in self._engines())):
+        elif not (self._generation._ticket.patient or any(e.worth_waiting_for(False) for e in self._engines())):
             raise error
         else:
             (MIGRATIONS if isinstance(error, Draining) else FAILOVERS).inc()
@@ -150,14 +158,15 @@ class _Choice:
             output=list(self._output),
             prompt_logprobs=self._request.prompt_logprobs and self._fingerprint is None,
         )
-        attempt = Attempt(Tripwire(), self._generation.engines)
+        attempt = Attempt(Tripwire(), self._generation.engines, partial(self._generation._prompt_hashes, self._request))
+        self._fleet.wake(request.model)
         pool = Pool(request, attempt, self._engines, self._fleet.queue, self._generation._ticket, self._unsuitability)
         strategy = partial(self._migrate, attempt=attempt) if self._drained else self._generation._strategy
         try:
             async with attempt.tripwire, contextlib.aclosing(strategy(request, pool)) as events:
                 await self._relay(events, pool, attempt)
         except EngineLost:
-            self._failed_on.update(engine.name for engine in self._engines() if engine.state != "up")
+            self._failed_on.update(engine.name for engine in self._fleet.serving(request.model) if engine.state != "up")
             raise
         finally:
             pool.release_all()
@@ -181,10 +190,11 @@ class _Choice:
                     pool.release_all()
                 put(Tokens(request_id, event.token_ids, event.logprobs, event.finish))
             elif type(event) is Started:
+                queued = attempt.queued_seconds + event.queued_seconds
                 if self._fingerprint is None:
-                    QUEUE_WAIT.observe(attempt.queued_seconds + event.queued_seconds)
+                    QUEUE_WAIT.labels(self._request.model).observe(queued)
                 self._fingerprint = event.fingerprint
-                put(replace(event, id=request_id))
+                put(replace(event, id=request_id, queued_seconds=queued))
             else:
                 raise BatonError(f"the strategy yielded a {type(event).__name__}, which is not an engine's event")
         if not self._finished:
@@ -206,7 +216,7 @@ class _Choice:
             source.let_go(request_id)
 
     def _engines(self) -> list[Engine]:
-        return self._fleet.serving(self._request.model)
+        return self._fleet.able(self._request.model, self._request.adapter)
 
     def _unsuitability(self, engine: Engine) -> tuple[bool, bool, bool]:
         """Only the same fingerprint promises the same answer."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, cast, overload
 
 from baton.request.errors import BatonError
@@ -10,7 +10,6 @@ from baton.request.generation import Request
 from baton.router.dispatch.permits import Claim, Cost, PermitQueue, Ticket
 from baton.router.members.engine import Attempt, Engine
 from baton.router.members.member import Member
-from baton.router.members.prefixes import block_hashes
 
 Work = Literal["any", "prefill", "decode"]
 Want = Work | Engine
@@ -29,7 +28,7 @@ def suited_for(role: Work, engines: list[Engine]) -> list[Engine]:
 
 
 class Pool:
-    """The engines that serve the request's model. Permits that a strategy still holds go back when it ends."""
+    """The engines that serve the request's model and adapter. A strategy's permits go back when it ends."""
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class Pool:
 
     def cached(self, engine: Engine) -> int:
         """How many of the prompt's leading tokens the engine probably has cached."""
-        return engine.prefixes.match(self._hashes)
+        return engine.prefixes.match(self._attempt.prompt_hashes())
 
     @overload
     async def pick(self, want: Want = "any", /, *, cost: Callable[[Engine], Any] | None = None) -> Engine: ...
@@ -105,10 +104,6 @@ class Pool:
     def release_all(self) -> None:
         for engine in list(self._picks.elements()):
             self.release(engine)
-
-    @cached_property
-    def _hashes(self) -> list[int]:
-        return block_hashes(self._request.prompt)
 
     def _candidates(self, want: Want) -> list[Engine]:
         return [want] if isinstance(want, Engine) else self.engines_for(want) or self._fleet()

@@ -1,22 +1,20 @@
 """The link to an engine of this command, over a `Transport`."""
 
-import asyncio
 import itertools
-from collections.abc import AsyncGenerator
-from typing import TypeVar
+from collections.abc import AsyncGenerator, Mapping
 
 from msgspec.structs import replace
 
-from baton.request import commands
-from baton.request.commands import Command, EngineInfo, EngineStatus, Lease, Reply
+from baton.request.commands import Cancel, Generate, GetStatus, Question, RemoteSend, Reply, Share, Unshare
 from baton.request.errors import EngineLost
 from baton.request.events import Event, Failed, Started, Tokens
 from baton.request.generation import Request
-from baton.router.links.link import Control, Link
-from baton.wire import AsyncConnection, PeerLost, Transport
-from baton.wire.calls import Inbox
-
-T = TypeVar("T")
+from baton.request.revisions import Revision
+from baton.request.shares import without
+from baton.router.links.link import Link
+from baton.router.links.parts import LargePart, PartTable
+from baton.wire import PeerLost, Transport
+from baton.wire.calls import Caller
 
 
 class LocalLink(Link):
@@ -24,27 +22,36 @@ class LocalLink(Link):
 
     def __init__(self, name: str, transport: Transport, address: str) -> None:
         self._name, self._transport, self._address = name, transport, address
-        self._connection: AsyncConnection[Reply] | None = None
-        self._mailboxes: dict[str, Inbox[Reply]] = {}  # of the requests and commands that await a reply
+        self._caller: Caller[Reply] | None = None
+        self._parts = PartTable()  # of this connection
         self._ids = map(str, itertools.count())
 
-    async def info(self) -> EngineInfo:
-        return (await self._call(commands.GetInfo(next(self._ids)), commands.Described)).info
-
-    async def status(self) -> EngineStatus:
-        if self._connection is None:  # only health checks get here, one at a time
-            try:
-                self._connection = await self._transport.open(self._address, Reply, self._deliver, self._lost, None)
-            except PeerLost as error:
-                raise EngineLost(f"cannot reach {self._name}: {error.message}") from error
-        return (await self._call(commands.GetStatus(next(self._ids)), commands.Measured)).status
-
-    async def generate(self, request: Request, lease: str | None) -> AsyncGenerator[Event, None]:
-        connection, mailbox = self._post(request.id, commands.Generate(request, lease))
-        ended = False
+    async def call(self, command: Question) -> Reply:
+        if self._caller is None and isinstance(command, GetStatus):  # only health checks get here, one at a time
+            await self._connect()
+        command = replace(command, id=next(self._ids))
+        cancel = Cancel(command.id) if isinstance(command, RemoteSend) else None
         try:
+            reply = await self._connected().call(command.id, command, cancel)
+        except PeerLost:
+            raise self._stopped() from None
+        if isinstance(reply, Failed):
+            raise reply.problem.to_error()
+        return reply
+
+    async def generate(
+        self, request: Request, lease: str | None, needs: Mapping[str, Revision]
+    ) -> AsyncGenerator[Event, None]:
+        """`needs` is met already: the engine can fall back only by a restart, which ends the connection."""
+        caller, table = self._connected(), self._parts
+        parts, ended = table.hold(request), False
+        try:
+            for part in parts:
+                self._share(caller, part)
+            bare = without(request, (part.field for part in parts))
+            inbox = caller.begin(request.id, Generate(bare, lease, [part.sent for part in parts]))
             while not ended:
-                for reply in await mailbox.take():
+                for reply in await inbox.take():
                     if type(reply) is Tokens:
                         ended = reply.finish is not None
                         yield reply
@@ -53,64 +60,44 @@ class LocalLink(Link):
                     elif type(reply) is Failed:
                         ended = True
                         raise reply.problem.to_error()
+        except PeerLost:
+            raise self._stopped() from None
         finally:
-            del self._mailboxes[request.id]
-            if not ended:
-                connection.post([commands.Cancel(request.id)])
-
-    async def prep_recv(self, name: str, tokens: list[int]) -> Lease:
-        return (await self._call(commands.PrepRecv(next(self._ids), name, tokens), commands.Reserved)).lease
-
-    async def remote_send(self, tokens: list[int], begin: int, lease: Lease) -> None:
-        command = commands.RemoteSend(next(self._ids), tokens, begin, lease)
-        try:
-            await self._call(command, commands.Done)
-        except asyncio.CancelledError:
-            if self._connection:
-                self._connection.post([commands.Cancel(command.id)])
-            raise
-
-    async def release(self, name: str) -> None:
-        await self._call(commands.Release(next(self._ids), name), commands.Done)
-
-    async def control(self, command: Control) -> None:
-        await self._call(replace(command, id=next(self._ids)), object)
+            caller.end(request.id)
+            unshare = [Unshare(part.sent) for part in table.drop(parts) if part.sent]
+            if last_words := unshare if ended else [Cancel(request.id), *unshare]:
+                caller.connection.post(last_words)
 
     def let_go(self, request_id: str) -> None:
         """The engine outlives its front ends anyway."""
 
     async def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-            self._connection = None
+        if self._caller:
+            self._caller.close()
+            self._caller = None
 
-    async def _call(self, command: Command, expected: type[T]) -> T:
-        assert not isinstance(command, commands.Generate)
-        _, mailbox = self._post(command.id, command)
+    async def _connect(self) -> None:
+        caller = Caller[Reply](on_lost=self._on_lost)
         try:
-            reply = (await mailbox.take())[0]
-        finally:
-            del self._mailboxes[command.id]
-        if isinstance(reply, Failed):
-            raise reply.problem.to_error()
-        assert isinstance(reply, expected)
-        return reply
+            self._caller = await caller.open(self._transport, self._address, Reply, None)
+        except PeerLost as error:
+            raise EngineLost(f"cannot reach {self._name}: {error.message}") from error
+        self._parts = PartTable()
 
-    def _post(self, reply_id: str, command: Command) -> tuple[AsyncConnection[Reply], Inbox[Reply]]:
-        if self._connection is None:
-            raise EngineLost(f"{self._name} has stopped")
-        self._connection.post([command])
-        mailbox = self._mailboxes[reply_id] = Inbox()
-        return self._connection, mailbox
+    def _connected(self) -> Caller[Reply]:
+        if self._caller is None:
+            raise self._stopped()
+        return self._caller
 
-    def _deliver(self, replies: list[Reply]) -> None:
-        for reply in replies:
-            if mailbox := self._mailboxes.get(reply.id):
-                mailbox.put(reply)
+    def _share(self, caller: Caller[Reply], part: LargePart) -> None:
+        if part.sent is None:
+            share = Share(next(self._ids), **{part.field: part.value})
+            caller.connection.post([share])
+            part.sent = share.id
 
-    def _lost(self, cause: PeerLost) -> None:
-        self._connection = None
-        error = EngineLost(f"{self._name} has stopped")
-        for reply_id, mailbox in self._mailboxes.items():
-            mailbox.put(Failed(reply_id, error.to_problem()))
-        self.on_lost(error.message)
+    def _stopped(self) -> EngineLost:
+        return EngineLost(f"{self._name} has stopped")
+
+    def _on_lost(self, cause: PeerLost) -> None:
+        self._caller = None
+        self.on_lost(self._stopped().message)

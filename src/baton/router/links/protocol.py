@@ -1,19 +1,22 @@
-"""What a router and a remote server say to each other, besides the values of `baton.request`."""
+"""How commands and events are wrapped for HTTP. Fields are only ever added, so that a fleet can upgrade in turns."""
 
-import base64
+import hashlib
 
-import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from baton.request.commands import Lease
-from baton.request.errors import InvalidRequest
+from baton.request.commands import Done, Reply
+from baton.request.errors import Conflict, EngineLost
 from baton.request.events import Failed, Started, Tokens
 from baton.request.generation import Request
+from baton.request.revisions import Revision
 
 
 class GenerateBody(Struct, frozen=True, omit_defaults=True):
     request: Request
     lease: str | None = None  # the name under which `prep_recv` reserved room
+    needs: dict[str, Revision] = {}  # a server that has only older ones refuses
+    shares: list[str] = []  # the `share_key` of each `Share` that completes the request
+    attached: list[Raw] = []  # those shares themselves, after `ShareLost`
 
 
 class Leaving(Struct, frozen=True, array_like=True, tag=True):
@@ -23,17 +26,30 @@ class Leaving(Struct, frozen=True, array_like=True, tag=True):
 Line = Started | Tokens | Failed | Leaving  # of the reply to POST /engine/generate
 
 
-class Reservation(Struct, frozen=True):
-    kv_append_metadata: str
-    prefix_matched_length: int
+class CommandReply(Struct, frozen=True):
+    reply: Reply = Done("")
 
 
-def lease_to_text(lease: Lease) -> str:
-    return base64.urlsafe_b64encode(msgspec.msgpack.encode(lease)).decode()
+class Offer(Struct, frozen=True):
+    """A model that a server has, or would load."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
 
 
-def lease_from_text(text: str) -> Lease:
-    try:
-        return msgspec.msgpack.decode(base64.urlsafe_b64decode(text), type=Lease)
-    except (ValueError, msgspec.DecodeError):
-        raise InvalidRequest("kv_addr_info is not the kv_append_metadata of a prep_recv", "kv_addr_info") from None
+class NotLoaded(EngineLost):
+    """The server loads this model on first use. Asking for its info does that."""
+
+    code = "not_loaded"
+
+
+class ShareLost(Conflict):
+    """This API worker does not have a share: another one got it, or it has expired."""
+
+    code = "share_lost"
+
+
+def share_key(encoded: bytes | Raw) -> str:
+    """A hash that no client can forge, since all clients' shares lie in one table."""
+    return hashlib.sha256(encoded).hexdigest()

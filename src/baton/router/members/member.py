@@ -12,8 +12,9 @@ from baton.router.settings import RouterSettings
 
 log = logging.getLogger("baton.router")
 
-# Only a member that is "up" gets requests. They wait for one that is "starting", and not for one that is "down".
-State = Literal["starting", "up", "draining", "down"]
+# Only a member that is "up" gets requests. One that is "behind" lacks the fleet's weights, and the server of one
+# that is "unloaded" loads the model on first use.
+State = Literal["starting", "up", "behind", "draining", "unloaded", "down"]
 
 
 class Member(ABC):
@@ -26,7 +27,7 @@ class Member(ABC):
         self.active = 0  # permits held
         self.last_picked = 0  # grows with every pick in the fleet, so the smallest has waited longest
         self.leaving = False  # removed from the fleet, and only finishing what it has
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], object] = lambda: None
         self._settings = settings
         self._outage: State = "starting" if restarts else "down"
         self._check_now = asyncio.Event()
@@ -53,6 +54,13 @@ class Member(ABC):
     def idle(self) -> bool:
         """Whether no request of this router needs it."""
         return not self.active
+
+    def worth_waiting_for(self, patient: bool) -> bool:
+        """Whether a new request should queue for it. One that is not `patient` has other places to try."""
+        return self.state == "up" or (patient and self.state == "starting")
+
+    def check_now(self) -> None:
+        self._check_now.set()
 
     def set_leaving(self, leaving: bool) -> None:
         self.leaving = leaving
@@ -91,7 +99,7 @@ class Member(ABC):
         self._set_state(self._outage, trouble)
 
     def _set_state(self, state: State, trouble: str = "") -> None:
-        if self.leaving and state == "up":
+        if self.leaving and state in ("up", "behind"):
             state = "draining"
         if trouble and trouble != self.trouble:
             log.warning("%s is out of service: %s", self.name, trouble)
