@@ -111,7 +111,7 @@ def _files_in(folder: Path) -> list[str]:
 
 def _wants_gguf(choice: str, files: Collection[str]) -> bool:
     is_folder = "config.json" in files and any(name.endswith((".safetensors", INDEX)) for name in files)
-    return bool(choice or (not is_folder and gguf_models(files)))
+    return bool(choice.lower() not in ("", "latest") or (not is_folder and gguf_models(files)))
 
 
 def _from_hub(name: str, fetch: Callable[[Repository], Path]) -> Path:

@@ -23,7 +23,7 @@ class NotInRepository(SetupError):
 @dataclass(frozen=True)
 class HubName:
     repository: str
-    choice: str  # a tag, a GGUF file's name, or "" for the default
+    choice: str  # a tag, a GGUF file's name, "latest" or "" for the default
 
     @classmethod
     def parse(cls, model: str) -> "HubName":
@@ -38,7 +38,14 @@ class HubName:
             raise SetupError(f"there is no model file or folder at {model!r}")
         if re.search(r"\.(?!gguf$)[a-z]+$", choice.lower()):
             raise SetupError(f"{model!r}: what follows the colon must be a tag such as {DEFAULT_TAG}, or a .gguf file")
-        return cls(repository, "" if choice.lower() == "latest" else choice)
+        return cls(repository, choice)
+
+    @classmethod
+    def could_be(cls, model: str) -> bool:
+        try:
+            return bool(cls.parse(model))
+        except SetupError:
+            return False
 
 
 def parts_of(file: str) -> list[str]:
@@ -61,7 +68,7 @@ def gguf_models(files: Iterable[str]) -> dict[str, str]:
 
 def choose_gguf(place: str, choice: str, files: Iterable[str]) -> list[str]:
     """The parts of the model that `choice` names among the `files` of a repository or a folder."""
-    files = list(files)
+    files, choice = list(files), "" if choice.lower() == "latest" else choice  # Ollama's word for the default
     models, wanted = gguf_models(files), (choice or DEFAULT_TAG).lower()
     if wanted.endswith(".gguf"):
         found = [file for file in files if file == choice] or [file for file in files if file.lower() == wanted]
