@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -42,3 +44,12 @@ def test_threads_follow_the_quota_of_cgroup_v1(machine):
 def test_memory_follows_the_cgroup_limit(machine):
     files = {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "9000"}
     assert usable_memory(machine({**files, "sys/fs/cgroup/memory.stat": "anon 2000\nfile 5000\n"})) == 7000
+
+
+def test_a_limit_on_the_address_space_counts():
+    code = (
+        "import psutil, resource; from baton.backends.host import usable_memory; "
+        "limit = psutil.Process().memory_info().vms + 10**8; resource.setrlimit(resource.RLIMIT_AS, (limit, limit)); "
+        "print(usable_memory())"
+    )
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", code])) <= 10**8

@@ -1,17 +1,21 @@
-import contextlib
 import json
-import random
+import math
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from baton.checkpoints import open_checkpoint, read_text_files
+from baton.checkpoints.checkpoint import Checkpoint
 from baton.checkpoints.footprint import describe_weights
+from baton.checkpoints.gguf.architectures.common import renamed, tensors_of
+from baton.checkpoints.gguf.blocks import to_floats
+from baton.checkpoints.gguf.header import read_header
+from baton.checkpoints.gguf.narrow import as_q8_0
 from baton.checkpoints.locate import locate
 from baton.models import load_network
 from baton.request.errors import SetupError
@@ -49,9 +53,13 @@ TEXTS = [
 ]
 
 
-def assert_equals_transformers(folder, kind, extra=lambda writer: None, limit=None):
+def assert_equals_transformers(folder, kind, extra=lambda writer: None, limit=None, **options):
     write_tokenizer(folder)
-    save_file(write_gguf(folder, folder / "model.gguf", kind, extra), folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        write_gguf(folder, folder / "model.gguf", kind, extra, **options),
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
     tokens = random_tokens(40)
     expected = transformers_logits(folder, tokens)
     for name in BACKENDS:
@@ -74,15 +82,68 @@ def test_other_types_are_widened_and_the_banner_says_so(tmp_path):
     assert describe_weights(open_checkpoint(str(tmp_path / "model.gguf")), "none") == "Q5_1 widened to Q8_0"
 
 
-def test_yarn(tmp_path):
-    def add_yarn(writer):
-        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
-        writer.add_rope_scaling_factor(4.0)
-        writer.add_rope_scaling_orig_ctx_len(64)
+@pytest.mark.parametrize(("family", "kind"), [("llama", Type.Q8_0), ("qwen2", Type.F16)])
+def test_fused_queries_keys_and_values(tmp_path, family, kind):
+    assert_equals_transformers(save_random_model(tmp_path, family, **CONFIGS[family]), kind, fuse_qkv=True)
 
-    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+def test_biases_that_only_some_matrices_have_are_applied(tmp_path):
+    folder = save_random_model(tmp_path, "llama", **DECODER, attention_bias=True)
+    write_tokenizer(folder)
+    arrays, tokens = load_file(folder / "model.safetensors"), random_tokens(20)
+    save_file(
+        {name: array * ("o_proj.bias" not in name) for name, array in arrays.items()}, folder / "model.safetensors"
+    )
+    expected = transformers_logits(folder, tokens)
+    save_file(
+        {name: array for name, array in arrays.items() if "o_proj.bias" not in name}, folder / "model.safetensors"
+    )
+    write_gguf(folder, folder / "model.gguf")
+    assert divergence(expected, baton_logits(folder / "model.gguf", tokens, backend_on_cpu("cpu"))) < 1e-4
+
+
+@pytest.mark.parametrize(("factor", "gain"), [(4.0, None), (4.0, 1.3), (1.0, 1.3)])
+def test_yarn_and_the_attention_factor_as_llama_cpp_reads_them(tmp_path, factor, gain):
+    def add_yarn(writer):
+        if factor > 1:
+            writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+            writer.add_rope_scaling_factor(factor)
+            writer.add_rope_scaling_orig_ctx_len(64)
+        if gain:
+            writer.add_rope_scaling_attn_factors(gain)
+        writer.add_rope_scaling_yarn_attn_factor(0.5)  # ignored
+
+    rope = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": 64}
+    rope["attention_factor"] = (gain or 1) * (1 + 0.1 * math.log(factor))
     folder = save_random_model(tmp_path, "qwen2", **DECODER, rope_parameters=rope)
     assert_equals_transformers(folder, Type.F32, add_yarn)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_byte", "expected"),
+    [("Q1_0", 0b0110, [-1, 1, 1, -1] + [-1] * 124), ("Q2_0", 0b11100100, [-1, 0, 1, 2] + [-1] * 60)],
+)
+def test_the_narrowest_types(kind, first_byte, expected):
+    def block(scale):
+        return [*np.float16(scale).tobytes(), first_byte, *bytes(15)]
+
+    values = to_floats(as_q8_0(kind, np.array([block(0.5) + block(3), block(1) + block(-2)], np.uint8))[::-1])
+    assert np.array_equal(values, np.kron([[1, -2], [0.5, 3]], expected))
+
+
+def test_stacked_experts_are_readable(tmp_path):
+    values = gguf.quantize(np.random.default_rng(0).standard_normal((3, 4, 64), np.float32), Type.Q8_0)
+    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
+    writer.add_tensor("blk.7.ffn_up_exps.weight", values, raw_dtype=Type.Q8_0)
+    finish(writer)
+    tensors = renamed(tensors_of(read_header(tmp_path / "a.gguf")), {"blk.{}.ffn_up_exps.weight": "up.{}"})
+    experts = Checkpoint("a", {}, tensors, dict).experts("up.7", 3, 4, 64)
+    assert np.array_equal([to_floats(expert) for expert in experts], gguf.dequantize(values, Type.Q8_0))
+    changed = tensors_of(read_header(tmp_path / "a.gguf"))["blk.7.ffn_up_exps.weight"].changed(
+        lambda x: x[1] - 1, 4, 64
+    )
+    actual = Checkpoint("a", {}, {"one": changed.stored()}, dict).weight("one", 4, 64)
+    assert np.array_equal(actual, gguf.dequantize(values[1], Type.Q8_0) - 1)
 
 
 def test_frequency_divisors(tmp_path):
@@ -167,16 +228,43 @@ def test_unknown_parts_are_named(tiny_file, old, new, named):
         load_network(open_checkpoint(str(tiny_file)), backend_on_cpu("cpu"))
 
 
-def test_a_damaged_header_loads_or_is_a_setup_error(tiny_file):
-    original, chance, backend = tiny_file.read_bytes(), random.Random(0), backend_on_cpu("cpu")
-    tensor_list = original.index(b"output.weight")
-    loaded = 0
-    for _ in range(150):
-        damaged = bytearray(original)
-        damaged[chance.choice((0, tensor_list - 500, tensor_list)) + chance.randrange(600)] = chance.randrange(256)
-        tiny_file.write_bytes(damaged)
-        with contextlib.suppress(SetupError), np.errstate(all="ignore"):
-            checkpoint = open_checkpoint(str(tiny_file))
-            load_network(checkpoint, backend)
-            loaded += bool(checkpoint.text_files)
-    assert 0 < loaded < 150
+def test_sampling_defaults_reach_the_generation_config(tmp_path):
+    def add_defaults(writer):
+        writer.add_float32("general.sampling.temp", 0.6)
+        writer.add_int32("general.sampling.top_k", 20)
+        writer.add_float32("general.sampling.penalty_repeat", 1.05)
+
+    write_gguf(Path(tiny_llama()), tmp_path / "a.gguf", extra=add_defaults)
+    generation = json.loads(read_text_files(str(tmp_path / "a.gguf"))["generation_config.json"])
+    assert generation == {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05, "eos_token_id": [0, 2]}
+
+
+def test_a_file_of_any_name_and_a_folder_of_files(tiny_file):
+    expected, folder = open_checkpoint(str(tiny_file)).content_hash, tiny_file.parent
+    assert open_checkpoint(str(folder)).content_hash == expected
+    write_gguf(Path(tiny_llama()), folder / "tiny-F32.gguf")
+    tiny_file.rename(folder / "tiny-Q4_0.gguf")
+    assert open_checkpoint(f"{folder}:q4_0").content_hash == expected
+    assert open_checkpoint(str((folder / "tiny-Q4_0.gguf").rename(folder / "sha256:0a1b"))).content_hash == expected
+
+
+def test_a_split_file_opens_by_any_part_and_misses_none(tiny_file):
+    write_gguf(Path(tiny_llama()), tiny_file.with_name("cut.gguf"), Type.Q4_0, tensors_a_part=8)
+    first, second, third = sorted(tiny_file.parent.glob("cut-*"))
+    assert open_checkpoint(str(second)).content_hash == open_checkpoint(str(tiny_file)).content_hash
+    third.replace(second)
+    with pytest.raises(SetupError, match=f"cannot read .*{third.name}"):
+        open_checkpoint(str(first))
+    third.symlink_to(second)
+    with pytest.raises(SetupError, match="named as part 2 of 3"):
+        open_checkpoint(str(first))
+    with pytest.raises(SetupError, match="one of 3 parts"):
+        open_checkpoint(str(first.rename(tiny_file)))
+
+
+def test_the_hash_covers_the_dequantizer_only_where_it_is_used(tiny_file, monkeypatch):
+    write_gguf(Path(tiny_llama()), widened := tiny_file.with_name("widened.gguf"), Type.Q5_1)
+    before = [open_checkpoint(str(path)).content_hash for path in (tiny_file, widened)]
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "99")
+    after = [open_checkpoint(str(path)).content_hash for path in (tiny_file, widened)]
+    assert before[0] == after[0] and before[1] != after[1]

@@ -28,9 +28,11 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 def read_json_value(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))  # not msgspec: Python writes Infinity into some configs
+        value = json.loads(read_text(path))  # not msgspec: Python writes Infinity into some configs
+        json.dumps(value, ensure_ascii=False).encode()  # fails on half of a surrogate pair, as all later code would
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
+    return value
 
 
 def parse(value: object, schema: type[T], source: str) -> T:

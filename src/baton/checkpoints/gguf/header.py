@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES
 
 from baton.checkpoints.json_files import parse
 from baton.checkpoints.names import parts_of
@@ -23,13 +23,15 @@ MAX_COUNT = 4 << 20
 _FIRST_READ = 1 << 18
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+# By code: the name, and a block's weights and bytes. The gguf package does not know Q2_0 yet.
+_TYPES = {42: ("Q2_0", 64, 18)} | {kind.value: (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
 class Entry:
     shape: tuple[int, ...]  # slowest axis first
-    type: GGMLQuantizationType
+    type: str  # such as "Q4_K"
     path: Path
     offset: int
     size: int
@@ -138,13 +140,13 @@ class _Cursor:
         if not 1 <= axes <= 4:
             raise ValueError(f"the tensor {name!r:.80} has {axes} axes")
         *sizes, code, offset = self._unpack(f"{axes}QIQ")
-        if code not in GGML_QUANT_SIZES:
+        if code not in _TYPES:
             raise ValueError(f"the tensor {name!r:.80} has the unknown type {code}, which may be newer than Baton")
-        block_values, block_bytes = GGML_QUANT_SIZES[code]
+        kind, block_values, block_bytes = _TYPES[code]
         if 0 in sizes or sizes[0] % block_values:
             raise ValueError(f"the tensor {name!r:.80} has the impossible shape {sizes}")
         size = math.prod(sizes) // block_values * block_bytes
-        return name, Entry(tuple(reversed(sizes)), GGMLQuantizationType(code), path, offset, size)
+        return name, Entry(tuple(reversed(sizes)), kind, path, offset, size)
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:

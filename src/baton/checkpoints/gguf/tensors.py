@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from baton.checkpoints.gguf.blocks import blocks_of, is_readable, to_floats
 from baton.checkpoints.gguf.header import Entry
+from baton.checkpoints.gguf.narrow import NARROW_TYPES, as_q8_0
 from baton.checkpoints.stored import BFLOAT16, Stored, map_array
 from baton.checkpoints.weights import NATIVE_TYPES, Blocks
 from baton.request.errors import SetupError
 
-_FLOATS = {Type.BF16: BFLOAT16, Type.F16: np.dtype(np.float16), Type.F32: np.dtype(np.float32)}
+_FLOATS = {"BF16": BFLOAT16, "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 
 _Values = NDArray[Any] | Blocks
 
@@ -29,8 +30,8 @@ class GgufTensor:
     @classmethod
     def of(cls, name: str, entry: Entry) -> "GgufTensor":
         label, kind = f"{entry.path}: {name}", entry.type
-        if kind not in _FLOATS and kind.name not in NATIVE_TYPES and not is_readable(kind):
-            raise SetupError(f"{label} has the unsupported quantization {kind.name}")
+        if kind not in (*_FLOATS, *NATIVE_TYPES, *NARROW_TYPES) and not is_readable(Type[kind]):
+            raise SetupError(f"{label} has the unsupported quantization {kind}")
         return cls(label, entry, entry.shape)
 
     def split(self, *counts: int) -> list["GgufTensor"]:
@@ -62,8 +63,8 @@ class GgufTensor:
 
     def stored(self) -> Stored:
         entry = self.entry
-        blocks = "" if entry.type in _FLOATS else entry.type.name
-        return Stored(self.shape, f"gguf {entry.type.name}", self._raw, self._decode, True, (entry.path,), blocks)
+        blocks = "" if entry.type in _FLOATS else entry.type
+        return Stored(self.shape, f"gguf {entry.type}", self._raw, self._decode, True, (entry.path,), blocks)
 
     def _raw(self) -> list[NDArray[Any]]:
         entry = self.entry
@@ -71,7 +72,13 @@ class GgufTensor:
 
     def _decode(self, data: NDArray[np.uint8]) -> _Values:
         kind = self.entry.type
-        values: _Values = data.view(_FLOATS[kind]) if kind in _FLOATS else blocks_of(self.label, kind, data)
+        values: _Values
+        if kind in _FLOATS:
+            values = data.view(_FLOATS[kind])
+        elif data.ndim < 2:
+            raise SetupError(f"{self.label} is no matrix, so it cannot be {kind}")
+        else:
+            values = as_q8_0(kind, data) if kind in NARROW_TYPES else blocks_of(self.label, Type[kind], data)
         for step in self.steps:
             values = step(values)
         return values
