@@ -199,3 +199,26 @@ def test_a_stopping_pod_hands_its_stream_and_kv_to_another(alike):
     assert len(chunks[-1]["engines"]) == 2 and router.metric("baton_kv_received_tokens_total") >= len(PROMPT)
     ids = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
     assert ids == router.call("/v1/completions", body, API)[1]["choices"][0]["token_ids"]
+
+
+@on_linux
+def test_one_config_file_gives_the_engines_their_models_and_the_router_its_keys():
+    config = f"""
+        kv-tokens = 8192
+        models.a = {{ model = "{tiny_llama(0)}", aliases = ["default"], sampling-defaults = {{ max_tokens = 3 }} }}
+        models.b = {{ model = "{tiny_llama(1)}", load = "on-demand" }}
+        keys.alice = {{ key = "sk-alice" }}
+        keys.bob = {{ key = "sk-bob", models = ["default"], tokens-per-minute = 1 }}
+    """
+    engines = {"replicas": 1, "resources": {"requests": {"cpu": 0.5}}}
+    with Cluster(render(config=config, port=free_port(), engines=engines)).running() as cluster:
+        router = cluster.behind("baton")[0].server
+
+        def ask(model, key):
+            body = {"model": model, "prompt": [5, 6], "ignore_eos": True} | ({"max_tokens": 2} if model == "b" else {})
+            status, reply = router.call("/v1/completions", body, {"x-api-key": key})
+            return (reply["model"], reply["usage"]["completion_tokens"]) if status == 200 else status
+
+        router.wait_until(router.healthy)
+        assert [ask("default", "sk-alice"), ask("b", "sk-alice"), ask("a", "sk-eve")] == [("a", 3), ("b", 2), 401]
+        assert [ask("b", "sk-bob"), ask("a", "sk-bob"), ask("a", "sk-bob")] == [403, ("a", 3), 429]

@@ -102,6 +102,8 @@ def _secret(table: KeyTable, where: str, config: ConfigFile) -> str:
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise config.error(f"{where}.key-file", f"cannot read {table.key_file}: {reason}") from None
-    if not (secret.strip() and secret.strip().isprintable()):
-        raise config.error(where, "a key is one line of text, and is not empty")
+    if not secret.strip():
+        raise config.error(where, "the key is empty")
+    if unseen := [character for character in secret.strip() if not character.isprintable()]:
+        raise config.error(where, f"the key has the invisible character U+{ord(unseen[0]):04X} in it")
     return secret

@@ -110,6 +110,8 @@ def line_up(
         source = config.beside(given, if_there=True) if "model" in config.flags else given
         models.append(ServedModel(served_name or given, source, engine, flags, adapters=shared))
     models += [_from_table(name, table, engine, flags, shared, config) for name, table in config.models.items()]
+    if config.path and not models:
+        raise SetupError(f"{config.path} names no model; add a [models.NAME] table, or give MODEL on the command line")
     if not models:
         raise SetupError("name a model to serve, such as `baton serve HuggingFaceTB/SmolLM2-135M-Instruct`")
     seen = set()
