@@ -8,7 +8,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.versus import Workload, bench
+from benchmarks.workloads import Workload, tokens_per_second
 from tests.support.models import SMOLLM
 from tests.support.servers import Server, running
 
@@ -22,7 +22,7 @@ def megabytes(server: Server) -> dict[str, float]:
 def clients(_: float) -> None:
     with running(*SERVE) as server:
         for count in (16, 160, 16):
-            rate = bench(server, Workload(count, count, 32, 0, 48))["output_tokens_per_second"]
+            rate = tokens_per_second(server, Workload(count, count, 32, 48))
             print(f"{count} clients: {rate:.0f} tokens/s", flush=True)
 
 
