@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 from baton.engine import generation
 from baton.engine.model import token_ids
+from baton.guides import budget
 from baton.request.commands import Cancel, Drain, Generate, Pause, Resume
 from baton.request.errors import Conflict, Draining, InvalidRequest, Overloaded, SetupError
 from baton.request.generation import GuideSource, Sampling
@@ -190,11 +191,19 @@ def test_a_bad_guide_fails_before_any_event(start):
     assert engine.status.steps == 0
 
 
-def test_a_guide_that_gives_up_in_mid_reply_fails_only_its_request(start):
-    rules = {f"r{number}": f'"b" r{number} | "c"' for number in range(800)}  # more at once than llguidance follows
-    lark = "\n".join([f"start: /[ax]{{12}}/ /[ax]/ ({' | '.join(rules)})", *map(": ".join, rules.items())])
+def test_masks_that_are_put_off_change_no_answer(start, monkeypatch):
+    requests = [replace(GOOD, guide=GuideSource("regex", "[ax]{4} and then [0-9]{5}"), choice=n) for n in range(5)]
+    plain, engine = start(), start()
+    expected = plain.finish(plain.submit(*requests))
+    monkeypatch.setattr(budget, "SECONDS_PER_STEP", 1e-9)  # one mask a step
+    assert engine.finish(engine.submit(*requests)) == expected
+    assert engine.status.steps > 2 * plain.status.steps
+
+
+def test_a_guide_that_gives_up_in_mid_reply_fails_only_its_request(start, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS_PER_MASK", -0.3)  # as if each took that long
     engine = start()
-    (guided,) = engine.submit(replace(GOOD, guide=GuideSource("grammar", lark)))
+    (guided,) = engine.submit(replace(GOOD, guide=GuideSource("regex", "[ax]{30}")))
     engine.until(lambda: guided.token_ids or guided.ended)
     (neighbour,) = engine.finish(engine.submit(GOOD))
     assert guided.token_ids and guided.finish is None and "the guide cannot go on" in guided.error.message

@@ -79,15 +79,14 @@ class EngineCore:
 
     def step(self, start_new: bool) -> bool:
         """False if there was nothing to do."""
-        if (step := self.scheduler.plan(start_new)) is None:
-            return self.scheduler.stalled
-        began = time.monotonic()
-        outcomes = self._runner.executor.run(step, self.on_progress)
-        self.scheduler.commit(outcomes, time.monotonic() - began)
-        for job in self.scheduler.planned:
-            if isinstance(job, GenerateJob):
+        scheduler = self.scheduler
+        step, began = scheduler.plan(start_new), time.monotonic()
+        if step:
+            scheduler.commit(self._runner.executor.run(step, self.on_progress), time.monotonic() - began)
+        for job in [*scheduler.planned, *scheduler.unready]:
+            if isinstance(job, GenerateJob) and job.live:
                 self._report(job, began)
-        return True
+        return bool(step or scheduler.unready)
 
     def switch_weights(self, version: int) -> None:
         """No page outlives the weights that computed it. Live requests start over from their ids."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 
 import numpy as np
@@ -46,7 +47,6 @@ class GenerateJob(Job):
         self._reported = len(self.tokens)
         self._finish: Finish | None = None
         self._guide: Matcher | None = None
-        self._guide_lead = 0  # ids that it saw before the output
         self._logprobs: list[Logprob] = []  # of settled tokens that are not yet reported
         self._prompt_logprobs: list[Logprob] = []
         self._vector: bytes | None = None
@@ -66,7 +66,7 @@ class GenerateJob(Job):
 
     def follow(self, guide: Matcher) -> None:
         """`guide` has seen the request's output."""
-        self._guide, self._guide_lead = guide, guide.position - len(self._output)
+        self._guide = guide
         self._jump_ahead()
 
     def landmarks(self) -> list[int]:
@@ -74,6 +74,14 @@ class GenerateJob(Job):
         prompt = self.request.prompt
         ends = [prompt.index(token) for token in self._eos_ids if token in prompt]
         return [min(ends, default=0), len(prompt) - _OPENING_OF_REPLY]
+
+    def ready(self) -> bool:
+        """A guide's next mask may have been put off, because masks have had their share of the step."""
+        try:
+            return self._guide is None or self.finished or self._guide.ready()
+        except BatonError as error:
+            self.error = error
+            return False
 
     def guess(self) -> float:
         if self.finished or self.first_output < len(self.tokens) - 1:
@@ -87,14 +95,14 @@ class GenerateJob(Job):
         draft = self._drafter.draft(min(length, self.request.max_tokens - len(self._output) - 1))
         draft = list(takewhile(lambda token: token not in self._stop_ids, draft))
         if guide := self._guide:
-            self._masks = [guide.mask()]
-            try:
+            self._masks, position = [guide.mask()], guide.position
+            with suppress(BatonError):  # at a position that the reply may never reach
                 for token in takewhile(guide.allows, draft):
                     guide.advance(token)
+                    if not guide.ready():
+                        break
                     self._masks.append(guide.mask())
-                guide.rollback(len(self._masks) - 1)
-            except BatonError:  # at a position that the reply may never reach
-                guide.rollback(guide.position - self._guide_lead - len(self._output))
+            guide.rollback(guide.position - position)
             del draft[len(self._masks) - 1 :]
         return draft
 
@@ -166,7 +174,7 @@ class GenerateJob(Job):
             return draw
         draw.prompt, draw.output = request.prompt, self._output + draft[:ahead] if ahead else self._output
         if self._guide:
-            draw.mask = self._masks[ahead] if ahead else self._guide.mask()
+            draw.mask = self._masks[ahead] if draft else self._guide.mask()
         return draw
 
     def _settle(self, token: int, logprob: Logprob | None) -> None:
@@ -196,9 +204,9 @@ class GenerateJob(Job):
             self._finish = "length"
 
     def _jump_ahead(self) -> None:
-        """Append what the guide forces. This also makes the next mask, so that `span` cannot fail."""
+        """Append what the guide forces. A forced token that is left is drawn instead, with the same result."""
         limit = len(self.tokens) + MAX_JUMP
-        while self._guide and self._finish is None:
+        while self._guide and self._finish is None and self._guide.ready():
             if (token := self._guide.forced()) is None or len(self.tokens) == limit:
                 break
             self._append(token)

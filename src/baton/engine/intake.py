@@ -34,10 +34,13 @@ class Intake:
         self._jobs.register(generation)
         if request.guide is None or generation.finished:
             self._enter(generation)
-        elif not self._settle(generation, pending := self._compiler.start(request.guide, request.output)):
+        elif not self._settle(
+            generation, pending := self._compiler.start(request.guide, request.output, request.id, request.client)
+        ):
             self._compiling.append((generation, pending))
 
     def poll(self) -> None:
+        self._compiler.new_step()
         if self._news:
             self._news = False
             self._compiling = [each for each in self._compiling if not self._settle(*each)]

@@ -49,7 +49,7 @@ class Scheduler(Admission[S], Generic[S]):
         self.rules = rules
         self.pace = Pace()
         self.planned: dict[S, Work] = {}
-        self.stalled = False  # a sequence was not ready for the last step
+        self.unready: list[S] = []  # for the last step
         self.steps = self.computed_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self._cost = 0.0  # of the step being planned
         self._prompt_tokens = 0
@@ -60,9 +60,10 @@ class Scheduler(Admission[S], Generic[S]):
         self.grow()
         if newcomer := self.make_room(start_new):
             self.planned[newcomer] = Work(newcomer.computed, newcomer.computed)
-        due = [sequence for sequence in self.running if sequence.computed < sequence.target]
-        ready = [sequence for sequence in due if sequence.ready()]
-        self.stalled = len(ready) < len(due)
+        ready, self.unready = list[S](), []
+        for sequence in self.running:
+            if sequence.computed < sequence.target:
+                (ready if sequence.ready() else self.unready).append(sequence)
         budget = self.pace.budget(shared=len(self.running) + self.waiting > 1)
         replies = [sequence for sequence in ready if sequence.target - sequence.computed == 1]
         all_served = self._plan_replies(replies, budget)
@@ -137,7 +138,7 @@ class Scheduler(Admission[S], Generic[S]):
             elif self.admit(sequence):
                 self.planned[sequence] = Work(sequence.computed, sequence.computed)
                 if not sequence.ready():
-                    self.stalled = True
+                    self.unready.append(sequence)
                     return
                 begun.append(sequence)
                 reading.append(sequence)

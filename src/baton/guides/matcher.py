@@ -16,7 +16,7 @@ from baton.request.errors import InvalidRequest
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits
 
-_KEPT_MASKS = 16  # more than a draft is long
+_KEPT_MASKS = 32  # more than a draft is long
 
 Mask = NDArray[np.int32]
 
