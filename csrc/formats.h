@@ -1,4 +1,6 @@
 // How matrices are laid out, and the table of their kernels, which is compiled once for each instruction set.
+//
+// A layout is the same on every processor, and so is each format's arithmetic.
 #pragma once
 
 #include <cstddef>
@@ -7,67 +9,95 @@
 namespace baton {
 
 // Raise this when any result changes by a bit: it is part of an engine's fingerprint.
-constexpr int kKernelVersion = 2;
+constexpr int kKernelVersion = 3;
 
 constexpr int kLanes = 16;  // outputs that advance together, one a lane, so no sum crosses lanes
 constexpr int kGroup = 32;  // inputs that share a scale
+constexpr int kSlab = 8;    // groups that share a K-quant's header, and that a kernel takes at a time
 
 using Half = uint16_t;  // the bits of a float16
 
-// A matrix is a run of panels of 16 rows. A panel is a run of groups of 32 columns, each laid out as:
+// A matrix is a run of panels of 16 rows, a panel a run of slabs, and a slab a header and then its groups.
+// Every field below stands 16 times in a row, once for each lane. `v` is a group's unsigned value.
 enum class Format {
-  kFloat32,    // float[32][16]
-  kFloat16,    // Half[32][16]
-  kBfloat16,   // bfloat16[16][16][2]: a lane holds two neighbouring columns
-  kInt8,       // int8[16][16][2], Half scale[16]
-  kInt8Zeros,  // the same, then Half zero[16]
-  kInt4,       // uint8[4][16][4], Half scale[16], Half zero[16]; byte [s][r][j] has columns 8s+j (low) and 8s+4+j
+  kFloat32,   // float[32]
+  kFloat16,   // Half[32]
+  kBfloat16,  // bfloat16[2], 16 times: a lane holds two neighbouring columns
+  //             after each group's values       weight
+  kInt8,       // Half scale                      scale * (v - 128), met by 16-bit activations
+  kInt8Zeros,  // Half scale, Half zero           scale * (v - zero), the same
+  kInt4,       // Half scale, Half zero           scale * (v - zero)
+  kQ4_0,       // Half scale                      scale * (v - 8)
+  kQ5_0,       // Half scale                      scale * (v - 16)
+  kQ8_0,       // Half scale                      scale * (v - 128)
+  kIq4Nl,      // Half scale                      scale * table[v]
+  kMxfp4,      // uint8 exponent                  2^(exponent - 127) * table[v]
+  //             each slab's header
+  kQ4K,    // Half d, Half e, GGUF's 12 bytes     d * scale[group] * v - e * min[group], with 6-bit scales and mins
+  kQ5K,    // the same
+  kQ6K,    // Half d, int8 scale[16]              d * scale[half of a group] * (v - 32)
+  kIq4Xs,  // Half d, int8 scale[8]               d * scale[group] * table[v]
+};
+constexpr int kFormats = static_cast<int>(Format::kIq4Xs) + 1;
+
+// Integer values lie in words of four bytes. Quad q is columns 4q to 4q + 3, one in each byte.
+//   4 bits   word q / 2 has quad q, in its low nibbles if q is even
+//   5 bits   the same, and bit q of each byte of a fifth word is quad q's top bit
+//   6 bits   three words have three quads in their low bits, and a fourth quad in their top two, lowest first
+//   8 bits   word q is quad q
+struct Layout {
+  int bits, after_group, header;  // the last two in bytes a row
 };
 
+static constexpr Layout layout_of(Format format) {
+  constexpr Layout layouts[kFormats] = {{32, 0, 0}, {16, 0, 0}, {16, 0, 0}, {8, 2, 0},  {8, 4, 0},
+                                        {4, 4, 0},  {4, 2, 0},  {5, 2, 0},  {8, 2, 0},  {4, 2, 0},
+                                        {4, 1, 0},  {4, 0, 16}, {5, 0, 16}, {6, 0, 18}, {4, 0, 10}};
+  return layouts[static_cast<int>(format)];
+}
+
 static constexpr bool is_float(Format format) { return format <= Format::kBfloat16; }
-
-static constexpr size_t value_bytes(Format format) {
-  constexpr int bits[] = {32, 16, 16, 8, 8, 4};
-  return kLanes * kGroup * bits[static_cast<int>(format)] / 8;
-}
-
+static constexpr size_t value_bytes(Format format) { return kLanes * kGroup * layout_of(format).bits / 8; }
 static constexpr size_t group_bytes(Format format) {
-  return value_bytes(format) + (is_float(format) ? 0 : format == Format::kInt8 ? 1 : 2) * kLanes * sizeof(Half);
+  return value_bytes(format) + kLanes * layout_of(format).after_group;
+}
+static constexpr size_t header_bytes(Format format) { return kLanes * layout_of(format).header; }
+static constexpr size_t slab_bytes(Format format) { return header_bytes(format) + kSlab * group_bytes(format); }
+
+// Whether its weights, as integers, need all eight bits.
+static constexpr bool has_whole_bytes(Format format) {
+  return layout_of(format).bits == 8 || format == Format::kIq4Nl || format == Format::kIq4Xs;
 }
 
-// Even groups lie in one plane and odd groups in a second, each [panel][group / 2]. A core that follows
-// two streams reads memory 10% faster than one that follows one (Zen 3; three gain no more, six lose).
-static constexpr size_t panel_bytes_in_plane(Format format, int groups) {
-  return (groups + 1) / 2 * group_bytes(format);
+// A format with a header has only whole slabs. Any other's last slab may be short.
+static constexpr size_t panel_bytes(Format format, int groups) {
+  return groups / kSlab * slab_bytes(format) + groups % kSlab * group_bytes(format);
 }
 
-static constexpr size_t group_offset(Format format, size_t plane_bytes, size_t group) {
-  return group % 2 * plane_bytes + group / 2 * group_bytes(format);
-}
+// Which bytes an instruction set can take as weights in a dot product of four.
+enum class QuadBytes { kSmall, kUnsigned, kSigned };
 
-// A token's activations are prepared once for the format that they meet:
-//   floats   float[32 * groups]
-//   int8     int16[32 * groups], float sum[groups], float scale
-//   int4     ByteGroup[groups]
-struct ByteGroup {
-  int8_t values[kGroup];
-  float scale, sum;
+// Activations, prepared once for the format that they meet. How is each instruction set's own affair.
+struct Prepared {
+  char* data;  // `prepared_bytes` for each token
+  int tokens;
 };
 
 static constexpr size_t prepared_bytes(Format format, int groups) {
-  size_t bytes = is_float(format)          ? groups * kGroup * sizeof(float)
-                 : format == Format::kInt4 ? groups * sizeof(ByteGroup)
-                                           : groups * kGroup * sizeof(int16_t) + (groups + 1) * sizeof(float);
-  return (bytes + 63) / 128 * 128 + 64;  // an odd number of cache lines, so rows do not share cache sets
+  // Floats take an odd number of cache lines, so that tokens do not share cache sets.
+  if (is_float(format)) return groups * kGroup * sizeof(float) + 64;
+  return (groups + kSlab - 1) / kSlab * kSlab * (has_whole_bytes(format) ? 80 : 48);
 }
 
-// out[token][lane] = prepared[token] . panel[lane] + bias[lane] + residual[token][lane]
-struct PanelProduct {
+constexpr int kProductRows = 2 * kLanes, kProductTokens = 96;
+
+// out[token][row] = prepared[first_token + token] . weights[row] + bias[row] + residual[token][row]
+struct ProductTask {
   Format format;
-  int groups, tokens, lanes;
-  const char* panel;  // its first group
-  size_t plane_bytes;
-  const char* prepared;
+  int groups, rows, tokens;  // at most kProductRows and kProductTokens
+  const char* panels;
+  Prepared prepared;
+  int first_token;
   const float* bias;      // or null
   const float* residual;  // or null
   float* out;
@@ -81,8 +111,10 @@ struct QuantizedGroup {
 };
 
 struct MatrixKernels {
-  void (*prepare)(Format, const float* x, int groups, char* prepared);
-  void (*multiply)(const PanelProduct&);
+  void (*prepare)(Format, const float* x, int groups, Prepared, int token);
+  void (*multiply)(const ProductTask&);
+  // One row of a panel, as float[groups * 32].
+  void (*expand)(Format, const char* panel, int groups, int lane, float* out);
   void (*quantize)(int bits, const float (*weights)[kLanes], QuantizedGroup& out);
 };
 

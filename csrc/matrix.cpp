@@ -7,22 +7,72 @@
 namespace baton {
 namespace {
 
-// Tokens whose prepared rows stay in a core's second-level cache while every panel passes over them.
-int block_tokens(size_t row_bytes, int tokens) {
-  const int fitting = std::max<int>(24, (192 << 10) / row_bytes), blocks = (tokens + fitting - 1) / fitting;
-  return ((tokens + blocks - 1) / blocks + 11) / 12 * 12;  // 12 divides by every kernel's rows
+int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// How a part's product is cut into tasks: blocks of tokens, by runs of rows.
+struct Cuts {
+  Cuts(const Panels& part, int tokens) : row_runs(divide_up(part.rows, kProductRows)) {
+    // A block of floats stays in a core's second-level cache while every panel passes over it. Rounded
+    // activations are read slowly enough to come from the third, and more of them share a slab's decoding.
+    const int fitting = (192 << 10) / prepared_bytes(part.format, part.groups);
+    const int most = is_float(part.format) ? std::clamp(fitting / 12 * 12, 24, kProductTokens) : kProductTokens;
+    block = divide_up(divide_up(tokens, divide_up(tokens, most)), 12) * 12;  // 12 divides by every kernel's tokens
+    tasks = divide_up(tokens, block) * row_runs;
+  }
+
+  int row_runs, block, tasks;
+};
+
+// One part of one product. Its tokens and tasks are numbered on from those of the pieces before it.
+struct Piece {
+  const Product* product;
+  const Panels* part;
+  const float* bias;
+  int first_row;
+  Cuts cuts;
+  size_t offset;  // of its prepared activations
+  int first_token, first_task;
+};
+
+const Piece& piece_with(const std::vector<Piece>& pieces, int Piece::* first, int number) {
+  return std::ranges::upper_bound(pieces, number, {}, first)[-1];
 }
 
-void prepare(const MatrixKernels& kernels, const Panels& part, const float* x, char* prepared) {
-  const int width = part.groups * kGroup;
-  if (part.order.empty() && part.columns == width) return kernels.prepare(part.format, x, part.groups, prepared);
-  thread_local Scratch<float> scratch;
-  float* arranged = scratch.reserve(width);
-  for (int at = 0; at < width; at++) {
-    const int column = part.order.empty() ? at : part.order[at];
-    arranged[at] = column >= 0 && column < part.columns ? x[column] : 0;
+void prepare(const MatrixKernels& kernels, const Piece& piece, char* memory, int token) {
+  const Panels& part = *piece.part;
+  const Product& product = *piece.product;
+  const float* x = product.x + size_t(product.gather ? product.gather[token] : token) * part.columns;
+  if (const int width = part.groups * kGroup; !part.order.empty() || part.columns != width) {
+    thread_local Scratch<float> scratch;
+    float* arranged = scratch.reserve(width);
+    for (int at = 0; at < width; at++) {
+      const int column = part.order.empty() ? at : part.order[at];
+      arranged[at] = column >= 0 && column < part.columns ? x[column] : 0;
+    }
+    x = arranged;
   }
-  kernels.prepare(part.format, arranged, part.groups, prepared);
+  kernels.prepare(part.format, x, part.groups, {memory + piece.offset, product.tokens}, token);
+}
+
+void run_task(const MatrixKernels& kernels, const Piece& piece, char* memory, int task) {
+  const Panels& part = *piece.part;
+  const Product& product = *piece.product;
+  const Cuts& cuts = piece.cuts;
+  const int token = task / cuts.row_runs * cuts.block, row = task % cuts.row_runs * kProductRows;
+  const size_t stride = product.matrix->rows(), at = token * stride + piece.first_row + row;
+  kernels.multiply({
+      .format = part.format,
+      .groups = part.groups,
+      .rows = std::min(kProductRows, part.rows - row),
+      .tokens = std::min(cuts.block, product.tokens - token),
+      .panels = part.panel(row / kLanes),
+      .prepared = {memory + piece.offset, product.tokens},
+      .first_token = token,
+      .bias = piece.bias ? piece.bias + row : nullptr,
+      .residual = product.residual ? product.residual + at : nullptr,
+      .out = product.out + at,
+      .stride = stride,
+  });
 }
 
 }  // namespace
@@ -38,40 +88,58 @@ Matrix::Matrix(std::vector<Panels> parts, std::vector<float> bias) : parts_(std:
 
 size_t Matrix::bytes() const {
   size_t total = 0;
-  for (const Panels& part : parts_) total += size_t(part.count()) * part.groups * group_bytes(part.format);
+  for (const Panels& part : parts_) total += part.bytes();
+  return total;
+}
+
+int Matrix::tasks(int tokens) const {
+  int total = 0;
+  for (const Panels& part : parts_) total += tokens > 0 ? Cuts(part, tokens).tasks : 0;
   return total;
 }
 
 void Matrix::multiply(Machine& machine, const float* x, int tokens, const float* residual, float* out) const {
-  if (tokens == 0) return;
+  const Product product{this, x, nullptr, tokens, residual, out};
+  multiply_all(machine, {&product, 1});
+}
+
+void Matrix::multiply_all(Machine& machine, std::span<const Product> products) {
+  thread_local std::vector<Piece> kept_pieces;
   thread_local Scratch<char> scratch;
-  int first_row = 0;
-  for (const Panels& part : parts_) {
-    const size_t row_bytes = prepared_bytes(part.format, part.groups);
-    char* prepared = scratch.reserve(tokens * row_bytes);
-    machine.pool.run(tokens, 4, [&](int token) {
-      prepare(machine.matrix_kernels, part, x + size_t(token) * part.columns, prepared + token * row_bytes);
-    });
-    const int block = block_tokens(row_bytes, tokens), panels = part.count();
-    machine.pool.run((tokens + block - 1) / block * panels, [&](int chunk) {
-      const int token = chunk / panels * block, panel = chunk % panels, row = first_row + panel * kLanes;
-      const size_t at = size_t(token) * rows_ + row;
-      machine.matrix_kernels.multiply({
-          .format = part.format,
-          .groups = part.groups,
-          .tokens = std::min(block, tokens - token),
-          .lanes = std::min(kLanes, part.rows - panel * kLanes),
-          .panel = part.group(panel, 0),
-          .plane_bytes = part.plane_bytes(),
-          .prepared = prepared + token * row_bytes,
-          .bias = bias_.empty() ? nullptr : bias_.data() + row,
-          .residual = residual ? residual + at : nullptr,
-          .out = out + at,
-          .stride = size_t(rows_),
-      });
-    });
-    first_row += part.rows;
+  std::vector<Piece>& pieces = kept_pieces;  // by this name, the other threads see the caller's
+  pieces.clear();
+  size_t bytes = 0;
+  int tokens = 0, tasks = 0;
+  for (const Product& product : products) {
+    if (product.tokens == 0) continue;
+    const std::vector<float>& bias = product.matrix->bias_;
+    int row = 0;
+    for (const Panels& part : product.matrix->parts_) {
+      pieces.push_back({&product, &part, bias.empty() ? nullptr : &bias[row], row, Cuts(part, product.tokens), bytes,
+                        tokens, tasks});
+      row += part.rows;
+      bytes += product.tokens * prepared_bytes(part.format, part.groups);
+      tokens += product.tokens;
+      tasks += pieces.back().cuts.tasks;
+    }
   }
+  char* memory = scratch.reserve(bytes);
+  machine.pool.run(tokens, 4, [&](int token) {
+    const Piece& piece = piece_with(pieces, &Piece::first_token, token);
+    prepare(machine.matrix_kernels, piece, memory, token - piece.first_token);
+  });
+  machine.pool.run(tasks, [&](int task) {
+    const Piece& piece = piece_with(pieces, &Piece::first_task, task);
+    run_task(machine.matrix_kernels, piece, memory, task - piece.first_task);
+  });
+}
+
+void Matrix::move_to(std::vector<Panels> parts) {
+  const auto alike = [](const Panels& a, const Panels& b) {
+    return a.format == b.format && a.rows == b.rows && a.columns == b.columns && a.order == b.order;
+  };
+  require(std::ranges::equal(parts, parts_, alike), "a matrix can move only to parts of the same shapes");
+  parts_ = std::move(parts);
 }
 
 void Matrix::add_row_to(int row, float* out) const {

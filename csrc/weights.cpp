@@ -5,6 +5,7 @@
 
 #include "half.h"
 #include "memory.h"
+#include "weights_writer.h"
 
 namespace baton {
 namespace {
@@ -17,14 +18,11 @@ float to_float(Format format, const void* data, size_t index) {
   return format == Format::kFloat16 ? half_to_float(bits) : bfloat_to_float(bits);
 }
 
-// Where a weight sits among its group's values, in elements. An int4 byte holds two.
+// Where a weight sits among its group's values, in elements.
 constexpr int place(Format format, int lane, int column) {
   if (format == Format::kFloat32 || format == Format::kFloat16) return column * kLanes + lane;
-  if (format == Format::kInt4) return (column / 8 * kLanes + lane) * 4 + column % 4;
   return (column / 2 * kLanes + lane) * 2 + column % 2;
 }
-
-constexpr int nibble_shift(int column) { return column / 4 % 2 * 4; }
 
 template <Format kFormat, class Element>
 void pack_floats(const FloatWeights& weights, const Panels& panels, int panel) {
@@ -33,25 +31,6 @@ void pack_floats(const FloatWeights& weights, const Panels& panels, int panel) {
     for (int g = 0; g < panels.groups; g++, row += kGroup) {
       auto* out = reinterpret_cast<Element*>(panels.group(panel, g));
       for (int c = 0; c < std::min(kGroup, weights.columns - g * kGroup); c++) out[place(kFormat, lane, c)] = row[c];
-    }
-  }
-}
-
-void pack_values(Format format, const uint8_t (&values)[kGroup], int lane, uint8_t* group) {
-  if (format == Format::kInt4) {
-    for (int first = 0; first < kGroup; first += 8) {
-      uint32_t low, high;
-      std::memcpy(&low, values + first, 4);
-      std::memcpy(&high, values + first + 4, 4);
-      const uint32_t both = (low & 0x0f0f0f0f) | (high & 0x0f0f0f0f) << 4;
-      std::memcpy(group + place(Format::kInt4, lane, first), &both, 4);
-    }
-  } else {
-    for (int first = 0; first < kGroup; first += 2) {
-      uint16_t pair;
-      std::memcpy(&pair, values + first, 2);
-      pair ^= 0x8080;  // value - 128, as int8
-      std::memcpy(group + place(Format::kInt8, lane, first), &pair, 2);
     }
   }
 }
@@ -101,26 +80,34 @@ void quantize(Machine& machine, const FloatWeights& weights, int bits, uint8_t* 
 }
 
 Panels::Panels(Machine& machine, const FloatWeights& weights)
-    : format(weights.format), rows(weights.rows), columns(weights.columns), groups(groups_for(columns)) {
+    : kernels(&machine.matrix_kernels),
+      format(weights.format),
+      rows(weights.rows),
+      columns(weights.columns),
+      groups(groups_for(columns)) {
   require(rows > 0 && columns > 0 && is_float(format), "weights must be a non-empty float matrix");
-  data = weight_memory(2 * plane_bytes());
+  data = weight_memory(bytes());
   const auto pack = format == Format::kFloat32   ? pack_floats<Format::kFloat32, float>
                     : format == Format::kFloat16 ? pack_floats<Format::kFloat16, uint16_t>
                                                  : pack_floats<Format::kBfloat16, uint16_t>;
   machine.pool.run(count(), [&](int panel) { pack(weights, *this, panel); });
 }
 
-Panels::Panels(Machine& machine, const QuantizedWeights& weights) : rows(weights.rows), columns(weights.columns) {
+Panels::Panels(Machine& machine, const QuantizedWeights& weights)
+    : kernels(&machine.matrix_kernels), rows(weights.rows), columns(weights.columns) {
   require(rows > 0 && columns > 0, "weights must be a non-empty matrix");
   require(weights.bits == 4 || weights.bits == 8, "bits must be 4 or 8");
   const bool centred = std::all_of(weights.zeros, weights.zeros + size_t(rows) * weights.groups,
                                    [middle = float_to_half(128)](Half zero) { return zero == middle; });
-  format = weights.bits == 4 ? Format::kInt4 : centred ? Format::kInt8 : Format::kInt8Zeros;
+  format = weights.bits == 4 ? Format::kInt4
+           : !centred        ? Format::kInt8Zeros
+           : weights.precise ? Format::kInt8
+                             : Format::kQ8_0;
   order = columns_by_group(weights);
   groups = order.size() / kGroup;
   bool in_order = order.size() == size_t(columns);
   for (int column = 0; in_order && column < columns; column++) in_order = order[column] == column;
-  data = weight_memory(2 * plane_bytes());
+  data = weight_memory(bytes());
 
   machine.pool.run(rows, kLanes, [&](int row) {
     const uint8_t* source = weights.values + size_t(row) * columns;
@@ -132,33 +119,41 @@ Panels::Panels(Machine& machine, const QuantizedWeights& weights) : rows(weights
       } else {
         for (int c = 0; c < kGroup; c++) values[c] = members[c] < 0 ? 0 : source[members[c]];
       }
-      char* out = group(row / kLanes, g);
-      pack_values(format, values, row % kLanes, reinterpret_cast<uint8_t*>(out));
-      Half* scale = reinterpret_cast<Half*>(out + value_bytes(format)) + row % kLanes;
+      Quads quads;
+      std::memcpy(quads, values, sizeof quads);
+      LaneWriter out{group(row / kLanes, g), row % kLanes};
+      weights.bits == 4 ? out.put_values<4>(quads) : out.put_values<8>(quads);
       const size_t at = size_t(row) * weights.groups + weights.group_of[members[0]];
-      *scale = weights.scales[at];
-      if (format == Format::kInt4) scale[kLanes] = weights.zeros[at];
-      if (format == Format::kInt8Zeros) scale[kLanes] = float_to_half(half_to_float(weights.zeros[at]) - 128);
+      out.put(weights.scales[at]);
+      if (format == Format::kInt4 || format == Format::kInt8Zeros) out.put(weights.zeros[at]);
     }
   });
   if (in_order) order = {};
 }
 
+Panels::Panels(Machine& machine, Format format, int rows, int columns, std::vector<int32_t> order_,
+               std::shared_ptr<char> data_, size_t size)
+    : kernels(&machine.matrix_kernels),
+      format(format),
+      rows(rows),
+      columns(columns),
+      order(std::move(order_)),
+      data(std::move(data_)) {
+  require(rows > 0 && rows <= 1 << 30 && columns > 0 && columns <= 1 << 24, "weights must be a non-empty matrix");
+  require(order.size() % kGroup == 0 && order.size() <= 1 << 29, "an order must fill its groups");
+  groups = groups_for(order.empty() ? columns : order.size());
+  require(!header_bytes(format) || groups % kSlab == 0, "a K-quant must fill its slabs");
+  require(size == bytes(), "packed weights have the wrong size");
+  require(reinterpret_cast<uintptr_t>(data.get()) % 64 == 0, "packed weights are not aligned");
+}
+
 void Panels::add_row_to(int row, float* out) const {
-  const int lane = row % kLanes;
-  for (int g = 0; g < groups; g++) {
-    const char* values = group(row / kLanes, g);
-    const Half* scales = reinterpret_cast<const Half*>(values + value_bytes(format));
-    const float scale = is_float(format) ? 1 : half_to_float(scales[lane]);
-    const float zero = is_float(format) || format == Format::kInt8 ? 0 : half_to_float(scales[kLanes + lane]);
-    for (int c = 0; c < kGroup; c++) {
-      const int column = order.empty() ? g * kGroup + c : order[g * kGroup + c], at = place(format, lane, c);
-      if (column < 0 || column >= columns) continue;
-      const float value = is_float(format)          ? to_float(format, values, at)
-                          : format == Format::kInt4 ? static_cast<uint8_t>(values[at]) >> nibble_shift(c) & 15
-                                                    : static_cast<int8_t>(values[at]);
-      out[column] += scale * (value - zero);
-    }
+  thread_local Scratch<float> scratch;
+  float* weights = scratch.reserve(groups * kGroup);
+  kernels->expand(format, panel(row / kLanes), groups, row % kLanes, weights);
+  for (int at = 0; at < groups * kGroup; at++) {
+    const int column = order.empty() ? at : order[at];
+    if (column >= 0 && column < columns) out[column] += weights[at];
   }
 }
 

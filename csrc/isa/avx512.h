@@ -14,11 +14,13 @@ namespace baton {
 namespace {
 
 constexpr int kWidth = 16;
-constexpr int kFloatRows = 12, kIntegerRows = 12;
+constexpr int kRegisters = 32;
+constexpr int kFloatRows = 12;
+constexpr int kTileTokens = 6, kTilePanels = 2;  // twelve chains cover two dot products a cycle, of five cycles each
+constexpr QuadBytes kQuadBytes = QuadBytes::kUnsigned;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
-using Pairs = __m512i;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -45,16 +47,40 @@ inline __m512i repeat_four_bytes(const void* p) {
   return _mm512_set1_epi32(word);
 }
 
-inline Pairs load_pairs(const int8_t* p) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p)); }
+inline Ints load_bytes(const int8_t* p) {
+#ifdef BATON_EMULATE  // as above
+  Ints out;
+  for (int i = 0; i < kWidth; i++) out[i] = p[i];
+  return out;
+#else
+  return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
+#endif
+}
 
-inline Ints dot_pairs(Ints sum, Pairs weights, const int16_t* x) {
-  return Ints(_mm512_dpwssd_epi32(__m512i(sum), weights, repeat_four_bytes(x)));
+inline void store_quads(char* p, const Ints* x) {
+  for (int i = 0; i < 2; i++) _mm_storeu_si128((__m128i*)p + i, _mm512_cvtsepi32_epi8(__m512i(x[i])));
+}
+
+inline void store_pairs(char* p, const Ints* x) {
+  for (int i = 0; i < 2; i++) {
+    const __m256i words = _mm512_cvtsepi32_epi16(__m512i(x[i]));
+    _mm256_storeu_si256((__m256i*)p + i, _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(words, 0xd8), 0xd8));
+  }
+}
+
+inline Ints look_up(const uint8_t (&table)[16], Ints indexes) {
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), __m512i(indexes)));
+}
+
+inline Ints dot_pairs(Ints sum, Ints weights, const int16_t* x) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(weights), repeat_four_bytes(x)));
 }
 
 inline Ints dot_quads(Ints sum, Ints weights, const int8_t* x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), repeat_four_bytes(x)));
 }
 
+inline int32_t start_quads(int32_t first_two, int32_t last_two) { return first_two + last_two; }
 inline Ints finish_quads(Ints sum) { return sum; }
 
 }  // namespace

@@ -10,6 +10,8 @@
 namespace baton {
 namespace {
 
+using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
+
 constexpr int kParts = kLanes / kWidth;
 constexpr float kInfinity = __builtin_inff();
 
@@ -124,12 +126,16 @@ constexpr float kRounder = 0x1.8p23f;
 
 INLINE Lanes nearest(Lanes x) { return x + kRounder - kRounder; }
 
-template <class Integer>
-INLINE void store_nearest(Integer* p, Lanes x) {
-  int32_t whole[kLanes];
-  const Lanes shifted = x + kRounder;
-  __builtin_memcpy(whole, &shifted, sizeof whole);
-  for (int i = 0; i < kLanes; i++) p[i] = static_cast<Integer>((whole[i] & 0x7fffff) - 0x400000);
+// NaN gives 0: its bits differ between processors.
+INLINE Ints nearest_integers(Floats x) { return ((Ints(x + kRounder) & 0x7fffff) - 0x400000) & (x == x); }
+
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+INLINE void store_nearest(int32_t* p, Lanes x) {
+  EACH_PART {
+    const Ints whole = nearest_integers(x.part[i]);
+    __builtin_memcpy(p + i * kWidth, &whole, sizeof whole);
+  }
 }
 
 constexpr float kLog2E = 1.44269504089f;
@@ -142,7 +148,6 @@ INLINE Lanes exp2(Lanes x) {
   power = fma(rest, power, 5.5507336e-2f);
   power = fma(rest, power, 2.4022242e-1f);
   power = fma(rest, power, 6.9314698e-1f);
-  using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
   return fma(rest, power, 1.0f) * LANEWISE(Floats(Bits(shifted.part[i]) << 23));
 }
 

@@ -4,6 +4,6 @@
 
 namespace baton {
 
-extern const MatrixKernels BATON_ISA_MATRIX_TABLE{prepare, multiply, quantize};
+extern const MatrixKernels BATON_ISA_MATRIX_TABLE{prepare, multiply, expand, quantize};
 
 }  // namespace baton

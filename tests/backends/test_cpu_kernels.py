@@ -9,7 +9,9 @@ from baton.backends.network import Network
 from baton.backends.ops import Embed, Linear
 from baton.backends.quantize import quantize
 from baton.backends.step import Span
-from baton.checkpoints.weights import Quantized
+from baton.checkpoints.gguf.blocks import to_floats
+from baton.checkpoints.weights import NATIVE_TYPES, Quantized
+from tests.support.blocks import random_blocks
 
 
 @pytest.fixture(params=_core.instruction_sets())
@@ -98,7 +100,25 @@ def test_parts_of_different_formats_share_a_matrix_and_a_residual(backend):
     zeroed = random_quantized(11, 40, 8, 8, shuffled=True)
     matrix = backend.matrix([floats, symmetric, zeroed], normal(40))
     expected = x @ np.concatenate([floats, expand(symmetric), expand(zeroed)]).T + normal(40) + x
-    np.testing.assert_allclose(apply(backend, x, lambda x: Linear(x, matrix, x), 40), expected, atol=2e-3)
+    error = np.abs(apply(backend, x, lambda x: Linear(x, matrix, x), 40) - expected).max(0)
+    assert np.all(error < np.repeat([1e-5, 0.15, 2e-3], [9, 20, 11]))  # activations of 32, 8 and 16 bits
+
+
+def test_an_8_bit_table_meets_16_bit_activations(backend):
+    x, blocks = normal(7, 64), random_blocks("Q8_0", 20, 64)
+    symmetric = quantize(normal(20, 64), 8)
+    for weight, floats in [(symmetric, expand(symmetric)), (blocks, to_floats(blocks))]:
+        table, expected = backend.table(weight), x @ floats.T
+        result = apply(backend, x, lambda x, table=table: Linear(x, table), 20)
+        np.testing.assert_allclose(result, expected, atol=5e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("type", NATIVE_TYPES)
+def test_block_formats_as_embeddings(backend, type):
+    weight = random_blocks(type, 35, 512)
+    table, expected = backend.table(weight), to_floats(weight)
+    looked_up = apply(backend, expected, lambda _: Embed(table), 512)
+    np.testing.assert_allclose(looked_up, expected, rtol=0, atol=2e-7 * np.abs(expected).max())
 
 
 def test_int8_quantization_is_within_half_a_step():

@@ -90,3 +90,16 @@ def test_the_bits_are_those_of_this_kernel_version(start, tmp_path, case):  # no
     write, quantize = CASES[case]
     found = digest(start(model=str(write(tmp_path / "model")), quantize=quantize))
     assert (_core.KERNEL_VERSION, found) == (PINNED["kernel version"], PINNED["hashes"].get(case))
+
+
+@pytest.mark.parametrize("case", ["bfloat16", "int8", "Q4_0"])
+def test_every_instruction_set_has_those_bits_and_one_fingerprint(start, tmp_path, monkeypatch, case):  # noqa: F811
+    write, quantize = CASES[case]
+    model, fingerprints = str(write(tmp_path / "model")), set()
+    for name in _core.instruction_sets():
+        monkeypatch.setenv("BATON_ISA", name)
+        engine = start(model=model, quantize=quantize)
+        assert name in engine.engine.info.backend
+        assert digest(engine) == PINNED["hashes"][case]
+        fingerprints.add(engine.engine.info.fingerprint)
+    assert len(fingerprints) == 1

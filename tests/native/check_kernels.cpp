@@ -1,6 +1,6 @@
-// Runs a small layer of awkward sizes in every format. Each instruction set must agree with the portable
-// path, and with itself bit for bit however the tokens are cut. Needs no Python, so it runs under
-// sanitizers and emulators. The arguments name the instruction sets that must be present.
+// Runs each row kernel on awkward values, and a small model of awkward sizes with its sampler. The instruction
+// sets that the arguments name must give the portable path's bits, however the tokens are cut. Needs no Python,
+// so it runs under sanitizers and emulators.
 #include <algorithm>
 #include <climits>
 #include <cmath>
@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "bits.h"
 #include "half.h"
 #include "sampler.h"
 
@@ -40,17 +41,11 @@ Panels random_panels(Machine& machine, Format format, int rows, int columns) {
   std::vector<int32_t> group_of(columns);
   for (int c = 0; c < columns; c++) group_of[c] = format == Format::kInt8Zeros ? c % groups : c / kGroup;
   if (format == Format::kInt8Zeros) std::ranges::fill(zeros, float_to_half(120));
-  return Panels(machine, {bits, values.data(), scales.data(), zeros.data(), group_of.data(), rows, columns, groups});
+  return Panels(machine, {bits, values.data(), scales.data(), zeros.data(), group_of.data(), rows, columns, groups,
+                          format == Format::kInt8});
 }
 
-struct Outcome {
-  std::vector<float> logits, logprobs;
-  std::vector<int> tokens;
-
-  bool operator==(const Outcome&) const = default;
-};
-
-Outcome run(const std::string& instruction_set, Format format, int threads, int chunk) {
+Bits run(const std::string& instruction_set, Format format, int threads, int chunk) {
   const auto machine = std::make_shared<Machine>(instruction_set, threads);
   const auto matrix = [&](int rows, int columns) {
     return std::make_shared<Matrix>(std::vector{random_panels(*machine, format, rows, columns)}, noise(rows, 0.1f));
@@ -89,11 +84,40 @@ Outcome run(const std::string& instruction_set, Format format, int threads, int 
     y = add("Activate", {{"x", y}, {"function", layer ? "gelu_tanh" : "silu"}, {"gated", double(!layer)}});
     x = add("Linear", {{"x", y}, {"matrix", matrix(kHidden, kInner)}, {"residual", x}});
   }
+  const auto linear = [&](Input from, int rows, int columns) {
+    return add("Linear", {{"x", from}, {"matrix", matrix(rows, columns)}});
+  };
+  const Input gates = linear(x, 2, kHidden);
+  const Input delta = add("DeltaRule", {{"x", linear(x, 2 * 6 + 2 * 19, kHidden)},
+                                        {"write", gates},
+                                        {"forget", gates},
+                                        {"forget_bias", noise(2, 1)},
+                                        {"rates", Vector{-0.1f, -2}},
+                                        {"layer", 3.0},
+                                        {"key_heads", 1.0},
+                                        {"key_size", 6.0},
+                                        {"value_size", 19.0}});
+  const Input route = add("Route", {{"x", linear(delta, 3, 2 * 19)},
+                                    {"count", 2.0},
+                                    {"function", "softmax"},
+                                    {"normalized", 1.0},
+                                    {"epsilon", 0.0}});
+  const Weights gate_up = matrix(2 * 9, kHidden), down = matrix(kHidden, 9);
+  x = add("Experts", {{"x", x},
+                      {"route", route},
+                      {"residual", x},
+                      {"gate_up", std::vector(3, gate_up)},
+                      {"down", std::vector(3, down)},
+                      {"function", "silu"},
+                      {"slope", 1.0}});
+  x = add("Linear", {{"x", delta}, {"matrix", matrix(kHidden, 2 * 19)}, {"residual", x}});
   const int ring = (37 + chunk + kPageTokens - 1) / kPageTokens;
-  const std::vector<LayerCache> layers{{kKvHeads, kHeadSize}, {kKvHeads, kHeadSize, ring}, {.floats = 2 * kInner}};
+  const std::vector<LayerCache> layers{
+      {kKvHeads, kHeadSize}, {kKvHeads, kHeadSize, ring}, {.floats = 2 * kInner}, {.floats = 2 * 6 * padded(19)}};
   Program program(machine, std::make_shared<Cache>(layers, pages.size(), 1), operations, table, 30);
 
-  Outcome outcome{std::vector<float>(kTokens * kVocabulary), {}, {}};
+  std::vector<float> logits(kTokens * kVocabulary);
+  Bits bits;
   const std::vector<Scored> bias{{5, 2}};
   const std::vector<int32_t> mask{-1, 0, 0x55aa55aa, 7, -1, -1};
   for (int start = 0; start < kTokens; start += chunk) {
@@ -101,7 +125,7 @@ Outcome run(const std::string& instruction_set, Format format, int threads, int 
     std::vector<int32_t> tokens(count);
     std::iota(tokens.begin(), tokens.end(), start);
     program.run({{tokens, start, pages, count, 0}});
-    program.outputs(0, count, &outcome.logits[start * kVocabulary]);
+    program.outputs(0, count, &logits[start * kVocabulary]);
     std::vector<Draw> draws;
     for (int at : tokens) {
       draws.push_back({.position = uint64_t(at),
@@ -114,40 +138,74 @@ Outcome run(const std::string& instruction_set, Format format, int threads, int 
       if (at % 2) draws.back().mask = mask;
     }
     for (const Drawn& drawn : sample(program, draws, kVocabulary - 2)) {
-      outcome.tokens.push_back(drawn.token);
-      outcome.logprobs.push_back(drawn.top.at(0).second);
+      bits.add(drawn.token);
+      bits.add(float(drawn.logprob));
+      for (const auto& [token, logprob] : drawn.top) bits.add(token), bits.add(float(logprob));
     }
   }
-  return outcome;
+  expect(std::ranges::all_of(logits, [](float x) { return std::isfinite(x); }), "the model's logits are not finite");
+  bits.add(logits);
+  return bits;
 }
 
-double relative_error(const std::vector<float>& got, const std::vector<float>& wanted) {
-  double error = 0, size = 0;
-  for (size_t i = 0; i < got.size(); i++) {
-    error += std::pow(got[i] - wanted[i], 2);
-    size += std::pow(wanted[i], 2);
+// One odd value at a time, in a register's first lane, in a later one and in the tail.
+Bits rows(const std::string& instruction_set) {
+  constexpr int kSize = 42;
+  const Machine machine(instruction_set, 1);
+  const Kernels& kernels = machine.kernels;
+  const std::vector<float> other = noise(kSize + 1, 2);
+  Bits bits;
+  for (float odd :
+       {0.0f, -0.0f, NAN, -NAN, INFINITY, -INFINITY, 1e-41f, 3e38f, -200.0f, 65519.9f, 0x1.002p0f, 0x1p-25f}) {
+    for (int place : {0, 21, kSize - 1}) {
+      std::vector<float> x = noise(kSize, 30), out(kSize);
+      x[place] = odd;
+      const auto add = [&](auto kernel) {
+        out = x;
+        kernel(out.data());
+        bits.add(out);
+      };
+      for (const float* second : {other.data(), static_cast<const float*>(nullptr)}) {
+        add([&](float* y) { kernels.normalize(x.data(), &other[1], second, 1e-5f, kSize, y); });
+        for (Activation function :
+             {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu, Activation::kSigmoid, Activation::kTanh}) {
+          add([&](float* y) { kernels.activate(function, x.data(), second, kSize, y); });
+        }
+      }
+      add([&](float* y) { kernels.clamped_swiglu(x.data(), other.data(), 7, 1.702f, kSize, y); });
+      add([&](float* y) { kernels.clamped_swiglu(other.data(), x.data(), 7, 1.702f, kSize, y); });
+      add([&](float* y) { kernels.add_scaled(other.data(), 0.3f, kSize, y); });
+      add([&](float* y) { kernels.soft_cap(9, kSize, y); });
+      add([&](float* y) { kernels.add_products(x.data(), other.data(), kSize, y); });
+      add([&](float* y) { kernels.rotate(other.data(), kSize, y); });
+      add([&](float* y) { bits.add(kernels.exponentiate(x.data(), kSize, 30, 0.7f, y)); });
+      std::vector<Half> halves(kSize);
+      kernels.to_halves(x.data(), kSize, halves.data());
+      for (Half half : halves) bits.add(half_to_float(half));
+      bits.add(int(kernels.all_finite(x.data(), kSize)));
+      bits.add(kernels.maximum(x.data(), kSize));
+      bits.add(kernels.next_above(x.data(), 0, kSize, 29));
+    }
   }
-  return std::sqrt(error / size);
+  return bits;
 }
 
 }  // namespace
 
-int main(int count, char** names) {
-  int failures = 0;
-  for (Format format :
-       {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kInt8, Format::kInt8Zeros, Format::kInt4}) {
-    const Outcome reference = run("portable", format, 1, kTokens);
-    for (const std::string name : std::span(names + 1, count - 1)) {
-      const Outcome whole = run(name, format, 2, kTokens);
-      const double error =
-          std::max(relative_error(whole.logits, reference.logits), relative_error(whole.logprobs, reference.logprobs));
-      // A last-bit difference can move an 8-bit activation, or a searched scale, by a whole step.
-      const bool close = error < (format == Format::kInt4 ? 2e-2 : 3e-4);
-      const bool invariant = whole == run(name, format, 1, 1) && whole == run(name, format, 3, 23);
-      std::printf("%-8s format %d: error %.1e%s%s\n", name.c_str(), int(format), error, close ? "" : " TOO LARGE",
-                  invariant ? "" : " NOT INVARIANT");
-      failures += !close || !invariant;
+int main(int count, char** arguments) {
+  const std::vector<std::string> names(arguments + 1, arguments + count);
+  std::printf("kernel version %d\n", kKernelVersion);
+  rows("portable").print("rows");
+  for (const std::string& name : names) expect(rows(name) == rows("portable"), name + " differs in a row kernel");
+  for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kInt8, Format::kInt8Zeros,
+                        Format::kInt4, Format::kQ8_0}) {
+    const std::string model = "model in format " + std::to_string(int(format));
+    const Bits reference = run("portable", format, 1, kTokens);
+    reference.print(model);
+    for (const std::string& name : names) {
+      expect(run(name, format, 1, 1) == reference, name + " differs on the " + model + ", a token at a time");
+      expect(run(name, format, 3, 23) == reference, name + " differs on the " + model + ", on three threads");
     }
   }
-  return failures > 0 || count < 2;
+  return failures > 0 || names.empty();
 }

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.backends.cpu import _core
-from baton.checkpoints.weights import Blocks, Quantized, Weight
+from baton.checkpoints.weights import NATIVE_TYPES, Blocks, Quantized, Weight
 from baton.request.errors import SetupError
 
 
@@ -30,18 +30,14 @@ def quantize_on(machine: _core.Machine, weights: NDArray[Any], bits: int) -> Qua
     return Quantized(bits, values, scales, zeros, groups)
 
 
-def pack(machine: _core.Machine, parts: Sequence[Weight], bits: int | None) -> list[_core.Panels]:
-    """Float parts are quantized to `bits`, if given. Neighbours of one format become one run of panels."""
-    parts = [as_quantized(part) if isinstance(part, Blocks) else part for part in parts]
+def pack(machine: _core.Machine, parts: Sequence[Weight], bits: int | None, table: bool = False) -> list[_core.Panels]:
+    """Float parts are quantized to `bits`, if given. Neighbours of one format become one run of panels.
+
+    An output layer's input has large outliers, so the 8-bit weights of a `table` meet 16-bit activations.
+    """
     if bits:
         parts = [quantize_on(machine, part, bits) if isinstance(part, np.ndarray) else part for part in parts]
-    return [_pack_run(machine, run) for run in _runs(parts)]
-
-
-def as_quantized(weight: Blocks) -> Quantized:
-    from baton.checkpoints.gguf.blocks import to_quantized  # only GGUF files pay for importing their library
-
-    return to_quantized(weight)
+    return [_pack_run(machine, run, table) for run in _runs(parts)]
 
 
 def _runs(parts: Sequence[Weight]) -> Iterator[Sequence[Any]]:
@@ -53,12 +49,17 @@ def _runs(parts: Sequence[Weight]) -> Iterator[Sequence[Any]]:
 
 
 def _alike(a: Weight, b: Weight) -> bool:
+    if isinstance(a, Blocks) and isinstance(b, Blocks):
+        return (a.type, a.columns) == (b.type, b.columns)
     if isinstance(a, Quantized) and isinstance(b, Quantized):
         return a.bits == b.bits and a.scales.shape[1] == b.scales.shape[1] and np.array_equal(a.groups, b.groups)
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and (a.dtype, a.shape[1]) == (b.dtype, b.shape[1])
 
 
-def _pack_run(machine: _core.Machine, run: Sequence[Any]) -> _core.Panels:
+def _pack_run(machine: _core.Machine, run: Sequence[Any], table: bool) -> _core.Panels:
+    if isinstance(first := run[0], Blocks):
+        type, read = (first.type, Blocks.read) if first.type in NATIVE_TYPES else ("Q8_0", _widen)
+        return _core.pack_blocks(machine, _core.Format[type], _stack([*map(read, run)]), first.columns, table)
     if not isinstance(run[0], Quantized):
         return _core.pack_floats(machine, *_as_bytes(_stack(run)))
     return _core.pack_quantized(
@@ -68,7 +69,14 @@ def _pack_run(machine: _core.Machine, run: Sequence[Any]) -> _core.Panels:
         _stack([part.scales for part in run]).astype(np.float16, copy=False).view(np.uint16),
         _stack([part.zeros for part in run]).astype(np.float16, copy=False).view(np.uint16),
         np.ascontiguousarray(run[0].groups, np.int32),
+        table,
     )
+
+
+def _widen(weight: Blocks) -> NDArray[np.uint8]:
+    from baton.checkpoints.gguf.blocks import to_q8_0  # only GGUF files pay for importing their library
+
+    return to_q8_0(weight)
 
 
 def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
@@ -76,6 +84,6 @@ def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _as_bytes(weights: NDArray[Any]) -> tuple[_core.Format, NDArray[np.uint8]]:
-    if weights.dtype.name not in _core.Format.__members__:
+    if weights.dtype.name not in ("bfloat16", "float16", "float32"):
         raise SetupError(f"weights of type {weights.dtype.name} are not supported; use bfloat16, float16 or float32")
     return _core.Format[weights.dtype.name], np.require(weights, requirements=["C", "A"]).view(np.uint8)
