@@ -1,6 +1,7 @@
 """What an engine is written against: a backend, its cache, and an executor of steps."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 import numpy as np
@@ -66,6 +67,9 @@ class Backend(Loader, Protocol):
 
     def require_room(self, checkpoint: Checkpoint) -> None:
         """Raises `SetupError`, with what would fit, if the weights cannot."""
+
+    def caching(self, checkpoint: Checkpoint) -> AbstractContextManager[None]:
+        """Around a checkpoint's load: the backend may keep its finished weights for the next start."""
 
     def describe_weights(self, checkpoint: Checkpoint) -> str:
         """For people, such as "as stored"."""

@@ -1,6 +1,7 @@
 """Loads an engine's model, and describes it to front ends."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import msgspec
@@ -25,8 +26,12 @@ class Weights:
     content_hash: str
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, backend: Backend, context: int | None = None) -> "Weights":
-        return cls(load_network(checkpoint, backend, context), checkpoint.content_hash)
+    def load(
+        cls, checkpoint: Checkpoint, backend: Backend, context: int | None = None, *, cached: bool = False
+    ) -> "Weights":
+        """`cached` is for the model that an engine starts with. A trainer's updates would only fill the cache."""
+        with backend.caching(checkpoint) if cached else nullcontext():
+            return cls(load_network(checkpoint, backend, context), checkpoint.content_hash)
 
 
 def describe(
