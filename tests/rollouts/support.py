@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from tests.support.servers import Server, running
 
+KEY = "cluster"
+
 
 @contextlib.contextmanager
 def queue_server(*flags: object, **options) -> Iterator[Server]:

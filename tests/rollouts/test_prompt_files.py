@@ -81,6 +81,11 @@ def test_a_lines_settings_come_before_the_runs():
     assert plain.token == "fill-1:9daf1a2a5f12e7bf5f1a9b504693fb1c:0:0:2"  # as the first release made it
 
 
+def test_a_key_that_only_looks_like_a_setting_is_pointed_out(caplog):
+    assert read_prompts(["a", {"prompt": "b", "Temperature": 0}])[1].extra == {"Temperature": 0}
+    assert "prompts[1]: 'Temperature' goes to `extra`; the setting is spelled 'temperature'" in caplog.text
+
+
 def test_a_garbled_file_gives_prompts_or_a_clear_error(tmp_path):
     rng, refused = random.Random(0), 0
     values = [

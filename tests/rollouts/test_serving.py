@@ -14,19 +14,11 @@ import pytest
 
 from baton.request.errors import BatonError, Conflict, InvalidRequest, SetupError, Unauthorized
 from baton.rollouts import Engines, connect, fill
-from tests.rollouts.support import address, queue_server
+from tests.rollouts.support import KEY, address, queue_server
 from tests.support.models import tiny_llama, tiny_llama_arrays, write_tiny_llama
 from tests.support.servers import BATON, run_baton, running, wait_for
 
-KEY = "cluster"
 PROBES = [f"probe {number}" for number in range(4)]
-
-
-@pytest.fixture(scope="module")
-def server():
-    flags = "--engines", 2, "--threads", 1, "--kv-tokens", 4096, "--strategy", "round-robin"
-    with running("serve", tiny_llama(), *flags, env={"BATON_CLUSTER_KEY": KEY}) as server:
-        yield server
 
 
 def sample(queue, server):
@@ -108,6 +100,7 @@ def test_a_bad_line_is_named(queue, server, tmp_path, line, message):
 
 
 def test_weights_from_a_folder_or_tensors_survive_failed_updates_and_restarts(queue, server, tmp_path):
+    Engines(server.url, KEY).update_weights(tiny_llama(0), version=0)
     engines, (_, original) = Engines(server.url, KEY), sample(queue, server)
     assert engines.update_weights(tiny_llama(1)) == 1
     versions, from_folder = sample(queue, server)
@@ -256,6 +249,20 @@ def test_a_run_waits_through_a_servers_restart_but_not_for_older_weights():
                     queue.clear("p", batch.rows)
         assert [group for group, _ in seen] == list(range(len(seen)))
         assert "weight version 7, and the engines now serve the older version 0" in str(filling.exception())
+
+
+def test_the_manuals_asynchronous_trainer_is_at_most_a_step_behind(queue, server):
+    page, names = (Path(__file__).parents[2] / "docs" / "training.md").read_text("utf-8"), {}
+    exec(page.split("### Groups")[1].split("```python")[1].split("```")[0], names)
+    engines, seen = Engines(server.url, KEY), []
+    engines.update_weights(tiny_llama(0), version=0)
+
+    def learn(rows):
+        seen.append(rows["weight_version"].tolist())
+        return tiny_llama_arrays(len(seen))
+
+    names["train"](queue, engines, [["a", "b"]] * 4, learn, group=2)
+    assert len(seen) == 4 and all(set(versions) <= {step - 1, step} for step, versions in enumerate(seen))
 
 
 def test_control_needs_the_key(server, monkeypatch):

@@ -34,8 +34,11 @@ def read_prompts(source: str | os.PathLike[str] | Iterable[Any]) -> list[PromptL
     else:
         values = [(f"prompts[{index}]", value) for index, value in enumerate(source)]
     lines = [_entry(value, where) for where, value in values]
-    if counted := next((line for line in lines if "n" in line.extra), None):
-        log.warning("%s: `n` goes to `extra`, since all the groups of a run have one size", counted.where)
+    for key, where in {key: line.where for line in reversed(lines) for key in line.extra}.items():
+        if key == "n":
+            log.warning("%s: `n` goes to `extra`, since all the groups of a run have one size", where)
+        elif (meant := str(key).strip().lower()) in LINE_KEYS:
+            log.warning("%s: %r goes to `extra`; the setting is spelled %r", where, key, meant)
     return lines
 
 
