@@ -1,7 +1,7 @@
 """`Backend` over PyTorch."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, cast
@@ -71,6 +71,9 @@ class TorchBackend:
     def require_room(self, checkpoint: Checkpoint) -> None:
         if not self._on_gpu:
             footprint.require_memory(checkpoint, self._quantize, usable_memory(), _KEPT_TYPES)
+
+    def caching(self, checkpoint: Checkpoint) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def describe_weights(self, checkpoint: Checkpoint) -> str:
         return footprint.describe_weights(checkpoint, self._quantize, _KEPT_TYPES)
