@@ -1,5 +1,9 @@
 """Qwen2 is Llama with biased queries, keys and values. Qwen3 normalizes each query and key head instead."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from baton.models.llama import Decoder, DecoderConfig
 from baton.models.settings import Count, WindowTypes
 
@@ -7,7 +11,7 @@ from baton.models.settings import Count, WindowTypes
 class Qwen2Config(DecoderConfig, kw_only=True):
     max_position_embeddings: Count = 32768
     use_sliding_window: bool = False
-    sliding_window: int | None = 4096
+    sliding_window: Annotated[int, Meta(lt=1 << 31)] | None = 4096
     max_window_layers: int = 28
     layer_types: WindowTypes | None = None
 

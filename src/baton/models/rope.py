@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from baton.backends.ops import Rope
+from baton.backends.ops import Floats, Rope
 from baton.checkpoints.json_files import parse
 from baton.models.builder import Builder
 from baton.models.exact_math import log, power
@@ -15,7 +15,7 @@ from baton.models.settings import Count, Positive
 from baton.request.errors import SetupError
 
 _TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
-_DIVISORS = "rope_freqs.weight"  # GGUF stores llama3 scaling as one divisor a frequency
+_DIVISORS = "rope_freqs.weight"  # GGUF stores llama3 and proportional scaling as one divisor a frequency
 
 
 class RopeConfig(Struct, kw_only=True):
@@ -46,7 +46,8 @@ class _Parameters(Struct):
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     attention_factor: Positive | None = None
-    extra_gain: Positive = 1.0  # GGUF's
+    extra_gain: Positive = 1.0  # these two are GGUF's
+    use_divisors: bool = True
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     beta_fast: Positive = 32.0
@@ -74,8 +75,9 @@ def load_rope(
         raise SetupError(f"{checkpoint.name}: RoPE cannot turn {size} elements of a head in pairs")
     plain = np.array([power(given.rope_theta, -(index / size)) for index in range(0, size, 2)])
     plain[turned // 2 :] = 0
-    if _DIVISORS in checkpoint:
-        plain = plain / checkpoint.vector(_DIVISORS, size // 2)
+    if given.use_divisors and _DIVISORS in checkpoint:
+        divisors = checkpoint.vector(_DIVISORS, size // 2)
+        plain = np.where(divisors < 1e20, plain / divisors, 0)  # 1e30 stands for a pair that does not turn
     factor = given.factor or positions / given.original_max_position_embeddings
     gain = 1.0
     kept: NDArray[np.float64] | float = 1.0  # each frequency's share that is left unscaled
@@ -85,7 +87,7 @@ def load_rope(
         kept, gain = _yarn_kept(given, size), _yarn_gain(given, factor)
         positions = max(positions, int(factor * given.original_max_position_embeddings))
     elif kind == "longrope":
-        plain, gain = plain / _long_divisors(given, size, build.context or positions), _long_gain(given, factor)
+        plain, gain = plain / _long_divisors(build, given, size, positions), _long_gain(given, factor)
     elif kind == "linear" or (kind == "proportional" and given.factor):
         kept = 0.0
     return Rope((plain * (kept + (1 - kept) / factor)).astype(np.float32), gain * given.extra_gain), positions
@@ -103,11 +105,14 @@ def _parameters(model: str, settings: dict[str, Any], positions: int) -> _Parame
     return given
 
 
-def _long_divisors(given: _Parameters, size: int, context: int) -> list[float]:
+def _long_divisors(build: Builder, given: _Parameters, size: int, positions: int) -> Floats:
     """transformers chooses by a batch's longest sequence so far. Here no request's answer may depend on that."""
+    is_long = (build.context or positions) > given.original_max_position_embeddings
+    if (stored := f"rope_factors_{'long' if is_long else 'short'}.weight") in build.checkpoint:  # GGUF's
+        return build.checkpoint.vector(stored, size // 2)
     if not len(given.short_factor) == len(given.long_factor) == size // 2:
         raise SetupError(f"longrope RoPE scaling needs a short_factor and a long_factor of {size // 2} numbers each")
-    return given.long_factor if context > given.original_max_position_embeddings else given.short_factor
+    return np.array(given.long_factor if is_long else given.short_factor, np.float32)
 
 
 def _long_gain(given: _Parameters, factor: float) -> float:

@@ -8,8 +8,8 @@ from msgspec import Meta
 from baton.backends.ops import Activation
 from baton.request.errors import SetupError
 
-Count = Annotated[int, Meta(gt=0)]
-Size = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(gt=0, lt=1 << 31)]
+Size = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 WindowTypes = list[Literal["full_attention", "sliding_attention"]]
 

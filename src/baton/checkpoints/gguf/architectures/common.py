@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -35,6 +35,13 @@ HEAD_NORM_NAMES = {
     "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
     "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
 }
+EXPERT_NAMES = {
+    "blk.{}.ffn_gate_inp.weight": "model.layers.{}.mlp.gate.weight",
+    "blk.{}.ffn_gate_exps.weight": "model.layers.{}.mlp.experts.gate_proj",
+    "blk.{}.ffn_up_exps.weight": "model.layers.{}.mlp.experts.up_proj",
+    "blk.{}.ffn_gate_up_exps.weight": "model.layers.{}.mlp.experts.gate_up_proj",
+    "blk.{}.ffn_down_exps.weight": "model.layers.{}.mlp.experts.down_proj",
+}
 
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
@@ -48,17 +55,23 @@ class Translation:
 class Sizes(Struct, kw_only=True):
     """The keys under an architecture's name, for `Header.section`. A family subclasses it for keys of its own."""
 
-    block_count: Size
+    block_count: Annotated[int, Meta(gt=0, le=4096)]
     context_length: Size
     embedding_length: Size
-    feed_forward_length: Size
+    feed_forward_length: Size | None = None
+    feed_forward_length_by_layer: list[int] = []
     attention_head_count: Size
     attention_head_count_kv: Size | None = None
+    attention_head_count_kv_by_layer: list[int] = []
+    attention_causal: bool = True
     attention_key_length: Size | None = None
     attention_sliding_window: int | None = None
     attention_layer_norm_epsilon: float = 1e-5
     attention_layer_norm_rms_epsilon: float = 1e-5
+    attention_sliding_window_pattern: list[bool] | Size | None = None
     expert_count: int = 0
+    expert_used_count: int = 0
+    expert_feed_forward_length: int = 0
     rope_freq_base: float = 10000.0
     rope_dimension_count: Size | None = None
     rope_scale_linear: float | None = None  # the older spelling of a linear factor
@@ -66,6 +79,8 @@ class Sizes(Struct, kw_only=True):
     rope_scaling_factor: float | None = None
     rope_scaling_original_context_length: Size | None = None
     rope_scaling_attn_factor: float | None = None
+    rope_scaling_yarn_beta_fast: float | None = None
+    rope_scaling_yarn_beta_slow: float | None = None
 
     @property
     def head_size(self) -> int:
@@ -74,6 +89,18 @@ class Sizes(Struct, kw_only=True):
     @property
     def kv_heads(self) -> int:
         return self.attention_head_count_kv or self.attention_head_count
+
+
+S = TypeVar("S", bound=Sizes)
+
+
+def sizes_by_layer(header: Header, family: str, schema: type[S]) -> S:
+    """For a family whose files may list a size for each layer. The plain key then has the first that is not 0."""
+    metadata = dict(header.metadata)
+    for key in (f"{family}.feed_forward_length", f"{family}.attention.head_count_kv"):
+        if isinstance(listed := metadata.get(key), list):
+            metadata |= {key: next(filter(None, listed), None), f"{key}_by_layer": listed}
+    return replace(header, metadata=metadata).section(family, schema)
 
 
 def tensors_of(header: Header) -> Tensors:
@@ -91,6 +118,8 @@ def base_config(header: Header, model_type: str) -> dict[str, Any]:
 
 
 def decoder_config(header: Header, model_type: str, sizes: Sizes) -> dict[str, Any]:
+    if not sizes.attention_causal:
+        raise SetupError(f"{header.path} is a {model_type} encoder, which is not supported")
     return base_config(header, model_type) | {
         "num_hidden_layers": sizes.block_count,
         "max_position_embeddings": sizes.context_length,
@@ -118,12 +147,47 @@ def rope_parameters(sizes: Sizes) -> dict[str, Any]:
     }
 
 
+def yarn_betas(sizes: Sizes) -> dict[str, Any]:
+    return {"beta_fast": sizes.rope_scaling_yarn_beta_fast, "beta_slow": sizes.rope_scaling_yarn_beta_slow}
+
+
+def window_types(sizes: Sizes, full_every: int) -> list[str]:
+    """The file lists the layers that have a window, or says how often one has none, or leaves that to its family."""
+    pattern = sizes.attention_sliding_window_pattern or full_every
+    if isinstance(pattern, int):
+        pattern = [(layer + 1) % pattern > 0 for layer in range(sizes.block_count)]
+    return ["sliding_attention" if has and sizes.attention_sliding_window else "full_attention" for has in pattern]
+
+
+def split(tensors: Tensors, layer: int, fused: str, **rows: int) -> None:
+    """If the layer has the tensor `fused`, its pieces take its place."""
+    for ending in ("weight", "bias"):
+        if whole := tensors.pop(f"blk.{layer}.{fused}.{ending}", None):
+            names = [f"blk.{layer}.{name}.{ending}" for name in rows]
+            tensors.update(zip(names, whole.split(*rows.values()), strict=True))
+
+
 def split_qkv(tensors: Tensors, sizes: Sizes) -> None:
     """Files may hold a layer's queries, keys and values as one tensor."""
     queries, keys = sizes.attention_head_count * sizes.head_size, sizes.kv_heads * sizes.head_size
-    for name in [name for name in tensors if ".attn_qkv." in name]:
-        for letter, piece in zip("qkv", tensors.pop(name).split(queries, keys, keys), strict=True):
-            tensors[name.replace("qkv", letter)] = piece
+    for layer in range(sizes.block_count):
+        split(tensors, layer, "attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
+
+
+def has_any(tensors: Tensors, ending: str) -> bool:
+    return any(name.endswith(ending) for name in tensors)
+
+
+def lower_norms(tensors: Tensors, but: str = "-") -> None:
+    """Where a family multiplies by 1 + a norm's weight, its files hold that sum."""
+    for name, tensor in tensors.items():
+        if name.endswith("norm.weight") and but not in name:
+            tensors[name] = tensor.changed(lambda values: values - 1)
+
+
+def as_convolution(tensor: GgufTensor) -> GgufTensor:
+    """Files leave out the middle axis of [channels, 1, taps]."""
+    return tensor.changed(lambda values: values[:, None], tensor.shape[0], 1, *tensor.shape[1:])
 
 
 def unpair_heads(tensors: Tensors, head_size: int) -> None:

@@ -1,5 +1,6 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it in a few settings."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,6 +10,23 @@ from baton.checkpoints.gguf.architectures.common import DECODER_NAMES, HEAD_NORM
 from baton.checkpoints.gguf.header import Header
 from baton.checkpoints.stored import Stored
 from baton.request.errors import SetupError
+
+
+class _SmolLm3Sizes(Sizes):
+    attention_rope_pattern: list[bool] | None = None
+
+
+class _GraniteSizes(Sizes):
+    attention_scale: float = 0.0  # for each of these, 0 stands for the usual
+    embedding_scale: float = 0.0
+    residual_scale: float = 0.0
+    logit_scale: float = 0.0
+    rope_scaling_finetuned: bool = True  # otherwise no layer has RoPE
+
+
+class _Mistral3Sizes(Sizes):
+    attention_temperature_scale: float = 0.0
+    rope_scaling_yarn_log_multiplier: float = 0.0
 
 
 def translate_llama(header: Header) -> Translation:
@@ -24,6 +42,36 @@ def translate_qwen2(header: Header) -> Translation:
 
 def translate_qwen3(header: Header) -> Translation:
     return _translate(header, "qwen3", DECODER_NAMES | HEAD_NORM_NAMES)
+
+
+def translate_smollm3(header: Header) -> Translation:
+    translation = _translate(header, "smollm3", DECODER_NAMES, paired=True)
+    translation.config["no_rope_layers"] = header.section("smollm3", _SmolLm3Sizes).attention_rope_pattern
+    return translation
+
+
+def translate_granite(header: Header) -> Translation:
+    sizes, translation = header.section("granite", _GraniteSizes), _translate(header, "granite", DECODER_NAMES, True)
+    if not sizes.rope_scaling_finetuned:
+        raise SetupError(f"{header.path} is a Granite without RoPE, which is not supported")
+    translation.config.update(
+        attention_multiplier=sizes.attention_scale or 1 / math.sqrt(sizes.head_size),
+        embedding_multiplier=sizes.embedding_scale or 1.0,
+        residual_multiplier=sizes.residual_scale or 1.0,
+        logits_scaling=sizes.logit_scale or 1.0,
+    )
+    return translation
+
+
+def translate_mistral3(header: Header) -> Translation:
+    sizes, translation = header.section("mistral3", _Mistral3Sizes), _translate(header, "mistral3", DECODER_NAMES, True)
+    translation.config["model_type"] = "ministral3"
+    translation.config["rope_parameters"] |= common.yarn_betas(sizes) | {
+        "mscale": 1.0,
+        "mscale_all_dim": sizes.rope_scaling_yarn_log_multiplier,
+        "llama_4_scaling_beta": sizes.attention_temperature_scale,
+    }
+    return translation
 
 
 def _translate(header: Header, family: str, names: Mapping[str, str], paired: bool = False) -> Translation:
