@@ -16,7 +16,7 @@ from tests.support.models import write_tokenizer
 
 _NEAR_ZERO = re.compile(r"bias$|sinks$")
 _ADDING_ONE = re.compile(r"(qwen3_5|gemma3)\w* .*(?<!linear_attn\.)norm\.weight")
-_DISTINCT = 1_000_003  # values in a tensor. A larger one repeats them, out of step with its rows
+_DISTINCT = 100_003  # values in a tensor. A larger one repeats them, out of step with its rows
 
 
 class _Inventor(Checkpoint):

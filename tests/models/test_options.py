@@ -11,9 +11,11 @@ from baton.backends.ops import Route
 from baton.backends.step import Span
 from baton.checkpoints import open_checkpoint
 from baton.models import load_network
+from baton.models.lora import load_adapter
 from baton.request.errors import SetupError
 from tests.models.catalog import FAMILIES, FULL, GEMMA3, GEMMA4_EXPERTS, GPT_OSS, LFM2, SLIDING
 from tests.models.invented import write_invented
+from tests.models.test_lora import save_adapter
 from tests.models.tiny import TINY, servable
 from tests.support.logits import (
     BACKENDS,
@@ -175,3 +177,17 @@ def test_odd_settings_run_or_are_refused_clearly(tmp_path, family):
         else:
             backend.executor(network, backend.cache(network.cache_shape, 1, 1), 1)
     assert 0 < refused < 80
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "phi3", "gemma3"])
+def test_an_adapter_on_every_linear_layer_equals_the_merged_model(tmp_path, family):
+    import torch
+
+    base, backend = str(write_invented(tmp_path / "base", servable(family))), backend_on_cpu("cpu")
+    with torch.no_grad():
+        expected = save_adapter(tmp_path / "lora", base).merge_and_unload().eval()(torch.tensor([TOKENS])).logits[0]
+    network = load_network(open_checkpoint(base), backend)
+    executor = backend.executor(network, backend.cache(network.cache_shape, 4, 1), network.vocab_size)
+    executor.add_adapter("a", load_adapter(str(tmp_path / "lora"), network, backend).weights)
+    adapted, plain = (executor.logits([Span(TOKENS, 0, [0, 1, 2], 40, state=0, adapter=name)]) for name in ("a", ""))
+    assert divergence(expected.numpy(), adapted) < 1e-4 < 1e-2 < divergence(expected.numpy(), plain)

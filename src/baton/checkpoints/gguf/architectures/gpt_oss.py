@@ -25,7 +25,8 @@ class _GptOssSizes(Sizes):
 def translate(header: Header) -> Translation:
     sizes, tensors = header.section("gpt-oss", _GptOssSizes), common.tensors_of(header)
     common.split_qkv(tensors, sizes)
-    config = common.decoder_config(header, "gpt_oss", sizes) | {
+    config = common.decoder_config(header, "gpt_oss", sizes)
+    config |= {
         "intermediate_size": sizes.expert_feed_forward_length,
         "num_local_experts": sizes.expert_count,
         "num_experts_per_tok": sizes.expert_used_count,

@@ -14,7 +14,8 @@ _NAMES = common.DECODER_NAMES | {
 
 def translate(header: Header) -> Translation:
     sizes, tensors = header.section("phi3", Sizes), common.tensors_of(header)
-    config = common.decoder_config(header, "phi3", sizes) | {
+    config = common.decoder_config(header, "phi3", sizes)
+    config |= {
         "original_max_position_embeddings": sizes.rope_scaling_original_context_length,
         "sliding_window": sizes.attention_sliding_window or None,
     }
