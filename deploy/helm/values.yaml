@@ -55,7 +55,7 @@ engines:
     requests: {cpu: 2, memory: 4Gi}
     limits: {memory: 4Gi}
   startupSeconds: 1800  # to download and load the model
-  # Each pod has its own copy of the model.
+  # Each pod has its own copy of the model, and of the weights as it has prepared them.
   cache:
     persistent: true  # a ReadWriteOnce claim; false is an emptyDir, which a new pod fills again
     size: 20Gi

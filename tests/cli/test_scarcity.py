@@ -74,7 +74,7 @@ def test_restarted_api_workers_refuse_nobody_even_after_the_private_folder_is_re
     ("limit", "flags", "words"),
     [
         ("-n 40", [], "may open only 40 files here, and this command needs 128; raise the hard limit"),
-        ("-v 4000000", ["--kv-tokens", 10**8], "not enough memory for engine-0; try --quantize int4, a lower --kv"),
+        ("-v 4000000", ["--kv-tokens", 10**8], "--kv-tokens"),
     ],
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not hold a process to `ulimit -v`")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.lora_files import write_lora
 from tests.support.models import tiny_llama, write_tiny_llama
 from tests.support.servers import is_gone, run_baton, running
 
@@ -30,6 +31,8 @@ load = "on-demand"
 model = "1"
 load = "on-demand"
 idle-timeout = 0.2
+lora = { tuned = "adapter" }
+kv-disk = "kv"
 [models.large]
 model = "1"
 engines = 2
@@ -44,6 +47,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for seed in (0, 1):
         write_tiny_llama(folder / str(seed), seed, max_position_embeddings=131_072)
+    write_lora(folder / "adapter", 0)
     (folder / "broken").mkdir()
     (folder / "baton.toml").write_text(CONFIG)
     return folder
@@ -66,7 +70,7 @@ def engines(server):
 
 
 def test_all_are_listed_and_only_those_of_the_start_are_loaded(server):
-    names = ["fixed", "gpt-4o", "first", "second", "brief", "large", "broken"]
+    names = ["fixed", "gpt-4o", "first", "second", "brief", "tuned", "large", "broken"]
     assert [card["id"] for card in server.call("/v1/models")[1]["data"]] == names
     assert engines(server) == ["engine-0"] and server.healthy()
     assert "first: loads on first use" in server.log and "broken: FAILED" in server.log
@@ -102,11 +106,15 @@ def test_a_model_gives_way_for_memory_but_never_under_a_running_request(server):
     assert is_gone(busy) and engines(server) == ["engine-0", "engine-2"]
 
 
-def test_an_idle_model_is_unloaded_and_comes_back_the_same(server):
-    before = text_of(server, "brief")
+def test_an_idle_model_is_unloaded_and_comes_back_with_its_adapter_and_its_prefixes(server):
+    body = SHORT | {"model": "tuned", "prompt": list(range(10, 300))}
+    with server.open(TEXT, ENDLESS | {"model": "brief"}):  # which keeps it loaded meanwhile
+        before, base = server.call(TEXT, body)[1], server.call(TEXT, body | {"model": "brief"})[1]
+    assert before["model"] == "tuned" and before["choices"] != base["choices"]
     server.wait_until(lambda: "unloading brief: it has been idle" in server.log and engines(server) == ["engine-0"])
     assert [engine["name"] for engine in server.call("/fleet")[1]["engines"]] == ["engine-0"]
-    assert text_of(server, "brief") == before
+    after = server.call(TEXT, body)[1]
+    assert after["choices"] == before["choices"] and after["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256
 
 
 def test_a_model_that_cannot_load_says_why_and_is_tried_again(server, folder):

@@ -43,6 +43,10 @@ class SetupError(BatonError):
     code, status = "setup_error", 400
 
 
+class OutOfMemory(SetupError):
+    """The message says what would fit. Where other models are loaded, one may make room."""
+
+
 class InvalidRequest(BatonError, ValueError):
     code, status = "invalid_request", 400
 

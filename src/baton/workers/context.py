@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from baton.request.errors import BatonError
+from baton.request.errors import BatonError, OutOfMemory
 from baton.wire import Boxed
 
 log = logging.getLogger(__name__)
 
-OUT_OF_MEMORY = "there is not enough memory"  # how every such failure begins
+OUT_OF_MEMORY = "there is not enough memory"  # every such failure says this
 
 
 class Report(Struct, array_like=True):
@@ -99,7 +99,9 @@ class Context:
             cause = error
             while isinstance(cause, ExceptionGroup):
                 cause = cause.exceptions[0]
-            if _lacks_memory(cause) and not self._state.ready:
+            if isinstance(cause, OutOfMemory):
+                self._state.failure = f"{OUT_OF_MEMORY}: {cause.message}"
+            elif _lacks_memory(cause) and not self._state.ready:
                 self._state.failure = f"{OUT_OF_MEMORY} for {self.name}"
             elif isinstance(cause, BatonError):
                 self._state.failure = cause.message

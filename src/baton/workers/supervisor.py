@@ -254,10 +254,10 @@ class Supervisor:
         if post.start_at == math.inf:
             return
         if not post.proven:
-            if reason.startswith(OUT_OF_MEMORY):
+            if reason == f"{OUT_OF_MEMORY} for {post.worker.name}":
                 reason += f"; {post.worker.memory_advice}"
             elif life.failure is None and life.process.killed:
-                reason += f" while it started; if memory ran out, {post.worker.memory_advice}"
+                reason += f" while it started; if {OUT_OF_MEMORY}, {post.worker.memory_advice}"
             post.start_at, post.failure = math.inf, reason
             if post.worker.optional:
                 return

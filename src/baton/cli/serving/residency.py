@@ -6,7 +6,6 @@ A model goes unloaded -> loading -> loaded -> unloading -> unloaded, and is neve
 import itertools
 import logging
 import math
-import re
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,10 +21,9 @@ from baton.workers.context import OUT_OF_MEMORY
 H = TypeVar("H", bound=Hashable)
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 5.0  # after a failed load, requests get its reason for this long
+_RETRY_SECONDS = 2.0  # after a failed load, requests get its reason for this long
 _WEIGHTS_SHARE = 0.6  # of the free memory at the start; the rest is for KV caches and processes
 _LOW_MEMORY_BYTES = 256 << 20
-_OUT_OF_MEMORY = re.compile(f"{OUT_OF_MEMORY}|if memory ran out|no memory is left")
 
 
 @dataclass(eq=False)
@@ -36,6 +34,8 @@ class _Slot(Generic[H]):
     phase: Phase = "unloaded"
     addresses: dict[str, str] = field(default_factory=dict)
     weight_bytes: int | None = None  # of all its engines
+    began_beside: int = 0  # bytes of weights that could have been unloaded when its load began
+    room_beside: float = math.inf  # for such weights; finite from a load that ran out of memory until one that ends
     holders: set[H] = field(default_factory=set)
     waiters: dict[H, int] = field(default_factory=dict)  # each with its place in line
     used_at: float = 0.0
@@ -78,7 +78,12 @@ class Residency(Generic[H]):
         return not any(slot.due_at_start for slot in self._slots.values())
 
     def standing(self) -> dict[str, ModelStanding]:
-        return {name: ModelStanding(slot.phase, slot.addresses, slot.failure) for name, slot in self._slots.items()}
+        """An optional engine is listed once it can serve, so that no router takes a long load for an outage."""
+        standings = {}
+        for name, slot in self._slots.items():
+            listed = slot.phase == "loaded" or not slot.workers[0].optional
+            standings[name] = ModelStanding(slot.phase, slot.addresses if listed else {}, slot.failure)
+        return standings
 
     def hold(self, holder: H, model: str) -> None:
         slot = self._slots[model]
@@ -114,8 +119,9 @@ class Residency(Generic[H]):
                 self._unload(slot, f"it has been idle for {slot.model.idle_seconds:g} s")
         if self._juggles and now >= self._look_at:
             self._look_at = now + 2
-            if _free_memory() < _LOW_MEMORY_BYTES:
-                self._unload_one_idle("the machine is low on memory")
+            unused = [slot for slot in self._movable(None) if slot.phase == "loaded" and not slot.holders]
+            if unused and _free_memory() < _LOW_MEMORY_BYTES:
+                self._unload(min(unused, key=lambda slot: slot.used_at), "the machine is low on memory")
 
     def _follow_workers(self, slot: _Slot[H]) -> None:
         supervisor = self._supervisor
@@ -129,7 +135,9 @@ class Residency(Generic[H]):
                 supervisor.dismiss([slot.sizer])
         elif slot.phase == "loading":
             if reason := next(filter(None, map(supervisor.failure, slot.engines)), None):
-                if _OUT_OF_MEMORY.search(reason) and self._unload_one_idle("another model ran out of memory"):
+                beside = max(slot.began_beside, _weight(self._movable(slot)))
+                if OUT_OF_MEMORY in reason and beside:
+                    slot.room_beside = beside - 1
                     self._stop_workers(slot)  # it is still wanted, so it tries again
                 else:
                     self._fail(slot, reason)
@@ -137,6 +145,7 @@ class Residency(Generic[H]):
                 if not slot.due_at_start:
                     log.info("%s is loaded", slot.model.name)
                 slot.phase, slot.due_at_start, slot.failure, slot.used_at = "loaded", False, None, time.monotonic()
+                slot.room_beside = math.inf
                 self._admit_waiters(slot)  # before any other model can ask it to give way
 
     def _load_wanted(self) -> list[_Slot[H]]:
@@ -150,15 +159,17 @@ class Residency(Generic[H]):
                     self._start(slot, [Worker(slot.sizer, target, config, optional=True, stall_timeout=None)])
                 continue
             present = [other for other in slots if other.phase in ("loading", "loaded")]
-            lacking = sum(other.weight_bytes or 0 for other in (slot, *present)) - self._budget
-            movable = [other for other in present if not other.model.stays]
-            if self._limit and lacking > sum(other.weight_bytes or 0 for other in movable):
+            movable = self._movable(slot)
+            lacking = _weight([slot, *present]) - self._budget
+            if self._limit and lacking > _weight(movable):
                 size, limit = f"{slot.weight_bytes:,} bytes", f"--max-weight-bytes {self._limit}"
                 self._fail(slot, f"its weights take {size}, and {limit} leaves no room beside the models that stay")
-            elif lacking > 0 and movable:
+            elif (lacking := max(lacking, _weight(movable) - slot.room_beside)) > 0 and movable:
                 return _least_missed(movable, lacking)
             elif any(other.phase == "unloading" for other in slots):
                 break  # its memory is not free yet
+            elif any(other.room_beside < math.inf for other in present):
+                break  # those that made room for it would take it back
             else:
                 self._load(slot, present)
         return []
@@ -173,7 +184,7 @@ class Residency(Generic[H]):
             # A model that loads later needs room for its KV cache too.
             shares = max(devices.count(_config(worker).device), 2 if self._juggles else 1)
             workers.append(replace(worker, config=replace(_config(worker), memory_shares=shares)))
-        slot.phase = "loading"
+        slot.phase, slot.began_beside = "loading", _weight(self._movable(slot))
         slot.addresses = self._start(slot, workers)
 
     def _start(self, slot: _Slot[H], workers: Sequence[Worker]) -> dict[str, str]:
@@ -196,16 +207,14 @@ class Residency(Generic[H]):
             log.error("%s could not be loaded: %s", slot.model.name, reason)
         slot.failure, slot.retry_at, slot.due_at_start = reason, time.monotonic() + _RETRY_SECONDS, False
         self._stop_workers(slot)
-        slot.weight_bytes = None  # its files may be others next time
+        slot.weight_bytes, slot.room_beside = None, math.inf  # its files and the memory may be others next time
         waiters, slot.waiters = slot.waiters, {}
         for holder in waiters:
             self._answer(holder, _not_loaded(slot))
 
-    def _unload_one_idle(self, why: str) -> bool:
-        unused = [s for s in self._slots.values() if s.phase == "loaded" and not (s.model.stays or s.holders)]
-        if unused:
-            self._unload(min(unused, key=lambda slot: slot.used_at), why)
-        return bool(unused)
+    def _movable(self, beside: _Slot[H] | None) -> list[_Slot[H]]:
+        others = [slot for slot in self._slots.values() if slot is not beside]
+        return [slot for slot in others if slot.phase in ("loading", "loaded") and not slot.model.stays]
 
     def _unload(self, slot: _Slot[H], why: str) -> None:
         log.info("unloading %s: %s", slot.model.name, why)
@@ -224,6 +233,10 @@ def _least_missed(slots: Sequence[_Slot[H]], lacking: float) -> list[_Slot[H]]:
             chosen.append(slot)
             lacking -= slot.weight_bytes or 0
     return chosen
+
+
+def _weight(slots: Sequence[_Slot[H]]) -> int:
+    return sum(slot.weight_bytes or 0 for slot in slots)
 
 
 def _not_loaded(slot: _Slot[H]) -> Unavailable:
