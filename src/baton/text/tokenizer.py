@@ -63,7 +63,8 @@ class Tokenizer:
         return [token.id for word in words for token in self._backend.model.tokenize(word)]
 
     def decode(self, token_ids: Sequence[int], skip_special: bool = True) -> str:
-        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special))
+        """Releases the GIL, which only the library's batch form does."""
+        return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special)[0])
 
     def token_bytes(self, token_id: int) -> bytes:
         """A special token gives its name. An id that the tokenizer lacks gives nothing."""
