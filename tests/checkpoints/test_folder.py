@@ -228,10 +228,10 @@ def test_text_files_have_one_spelling(folder):
         "chat_template": [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}],
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
-    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 2], "top_p": 0.5}')
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 2], "top_p": 0.5, "min_p": NaN}')
     files = read_text_files(str(folder))
     assert json.loads(files["tokenizer_config.json"]) == {"eos_token": "<|endoftext|>"}
-    assert json.loads(files["generation_config.json"]) == {"eos_token_id": [0, 2, 7], "top_p": 0.5}
+    assert json.loads(files["generation_config.json"]) == {"eos_token_id": [0, 2, 7], "top_p": 0.5, "min_p": None}
     assert (files["chat_template.jinja"], files["tool_use.jinja"]) == ("plain", "tools")
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     assert read_text_files(str(folder))["chat_template.jinja"] == CHAT_TEMPLATE

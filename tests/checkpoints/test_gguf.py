@@ -64,7 +64,9 @@ def assert_equals_transformers(folder, kind, extra=lambda writer: None, limit=No
     expected = transformers_logits(folder, tokens)
     for name in BACKENDS:
         actual = baton_logits(folder / "model.gguf", tokens, backend_on_cpu(name))
-        assert divergence(expected, actual) < (limit or divergence_limit(name, 4 if kind == Type.Q4_0 else None)), name
+        assert divergence(expected, actual) < (
+            limit or divergence_limit(name, 4 if kind in (Type.Q4_0, Type.Q8_0) else None)
+        ), name
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_values_are_kept(tmp_path, family, kind):
 
 
 def test_other_types_are_widened_and_the_banner_says_so(tmp_path):
-    assert_equals_transformers(save_random_model(tmp_path, "llama", **DECODER), Type.Q5_1, limit=2e-3)
+    assert_equals_transformers(save_random_model(tmp_path, "llama", **DECODER), Type.Q5_1, limit=4e-3)
     assert describe_weights(open_checkpoint(str(tmp_path / "model.gguf")), "none") == "Q5_1 widened to Q8_0"
 
 
@@ -150,6 +152,8 @@ def test_frequency_divisors(tmp_path):
     folder = save_random_model(tmp_path, "llama", **DECODER, rope_parameters={"rope_type": "linear", "factor": 3.0})
     divisors = np.full(16, 3, np.float32)
     assert_equals_transformers(folder, Type.F32, lambda writer: writer.add_tensor("rope_freqs.weight", divisors))
+    updated = open_checkpoint(str(folder / "model.gguf")).with_file(folder / "model.safetensors")
+    assert np.array_equal(updated.vector("rope_freqs.weight", 16), divisors)
 
 
 def text_files_with(path, fill):

@@ -84,7 +84,11 @@ class Checkpoint:
     def _with_tensors(self, tensors: Mapping[str, Stored]) -> "Checkpoint":
         config = {key: value for key, value in self.config.items() if key != "quantization_config"}
         text = self.text_files
-        return Checkpoint(self.name, config, text_model_tensors("the state_dict", tensors), lambda: text, self.modules)
+        # A GGUF file keeps its RoPE scaling in tensors, which no trainer has.
+        rope = {name: stored for name, stored in self.tensors.items() if name.startswith("rope_")}
+        return Checkpoint(
+            self.name, config, rope | text_model_tensors("the state_dict", tensors), lambda: text, self.modules
+        )
 
     def check_tokenizer(self) -> None:
         import tokenizers

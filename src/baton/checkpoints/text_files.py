@@ -14,6 +14,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from baton.checkpoints.json_files import parse, read_json, read_text
@@ -57,7 +58,7 @@ def bundle(
     return {
         "tokenizer.json": tokenizer_json,
         "tokenizer_config.json": json.dumps(special_tokens),
-        "generation_config.json": json.dumps(generation),
+        "generation_config.json": msgspec.json.encode(generation).decode(),  # NaN and Infinity become null
     } | {file: templates[name] for name, file in names.items() if name in templates}
 
 

@@ -88,10 +88,14 @@ def join_parts(parts: Sequence[Header]) -> Header:
 
 def _read_part(path: Path) -> Header:
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        size = path.stat().st_size
+        with (
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data,
+        ):
             header = _Cursor(data).header(path)
             for name, entry in header.tensors.items():
-                if entry.offset + entry.size > len(data):
+                if entry.offset + entry.size > size:
                     raise ValueError(f"the tensor {name!r} lies beyond its end")
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
