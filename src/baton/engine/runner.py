@@ -3,7 +3,7 @@
 from baton.backends.base import Backend
 from baton.backends.network import Network
 from baton.backends.step import Copy, Step
-from baton.request.errors import SetupError
+from baton.request.errors import OutOfMemory
 
 
 class Runner:
@@ -13,7 +13,7 @@ class Runner:
         try:
             self.cache = backend.cache(network.cache_shape, pages, states)
         except (MemoryError, OSError):
-            raise SetupError(f"there is no memory for a KV cache of {pages} pages; lower --kv-tokens") from None
+            raise OutOfMemory(f"there is no memory for a KV cache of {pages} pages; lower --kv-tokens") from None
         self.use(network)
 
     def use(self, network: Network) -> None:

@@ -8,7 +8,7 @@ from baton.backends.layer_cache import PAGE_TOKENS, CacheShape
 from baton.engine.config import EngineConfig
 from baton.engine.pool import pages_for
 from baton.engine.states import MOST_SAVED
-from baton.request.errors import SetupError
+from baton.request.errors import OutOfMemory
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def cache_size(config: EngineConfig, backend: Backend, shape: CacheShape, contex
             )
         return CacheSize(pages_for(config.kv_tokens), states)
     if affordable < PAGE_TOKENS:
-        raise SetupError("no memory is left for the KV pool; try --quantize, or fewer engines")
+        raise OutOfMemory("no memory is left for the KV pool; try --quantize, or fewer engines")
     return CacheSize(
         min(affordable, max(_DEFAULT_POOL_CONTEXTS * context, _DEFAULT_POOL_TOKENS)) // PAGE_TOKENS, states
     )
