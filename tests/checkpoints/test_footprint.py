@@ -8,7 +8,7 @@ from baton.checkpoints import progress
 from baton.checkpoints.checkpoint import Checkpoint
 from baton.checkpoints.footprint import describe_weights, require_memory
 from baton.checkpoints.stored import Stored
-from baton.request.errors import SetupError
+from baton.request.errors import OutOfMemory
 
 GB = 10**9
 
@@ -29,7 +29,7 @@ def four_billion_weights(kind, bits, block_type=""):
     ],
 )
 def test_a_model_that_does_not_fit_is_refused_with_what_would(free, advice):
-    with pytest.raises(SetupError, match=f"big needs 8.20 GB of memory, and .*{advice}"):
+    with pytest.raises(OutOfMemory, match=f"big needs 8.20 GB of memory, and .*{advice}"):
         require_memory(four_billion_weights("bfloat16", 16), "none", free)
     require_memory(four_billion_weights("bfloat16", 16), "int8", 5 * GB)
 
@@ -37,7 +37,7 @@ def test_a_model_that_does_not_fit_is_refused_with_what_would(free, advice):
 def test_a_widened_type_counts_at_its_width_in_memory():
     kept, widened = four_billion_weights("gguf Q4_K", 4.5, "Q4_K"), four_billion_weights("gguf Q2_K", 2.6, "Q2_K")
     require_memory(kept, "none", 3 * GB)
-    with pytest.raises(SetupError, match=r"needs 4\.45 GB.*with its Q4_K_M file"):
+    with pytest.raises(OutOfMemory, match=r"needs 4\.45 GB.*with its Q4_K_M file"):
         require_memory(widened, "none", 3 * GB)
     assert describe_weights(kept, "int8") == "as stored"
     assert describe_weights(kept, "none", kept=["Q8_0"]) == "Q4_K widened to Q8_0"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from baton.checkpoints.checkpoint import Checkpoint
 from baton.checkpoints.stored import Stored
 from baton.checkpoints.weights import NATIVE_TYPES
-from baton.request.errors import SetupError
+from baton.request.errors import OutOfMemory
 
 _BITS = {"int8": 8.5, "int4": 5.0}  # a weight, with its group's scale and zero point
 _Q4_K_M_BITS = 5.0  # what such files come to, on the whole
@@ -53,7 +53,7 @@ def require_memory(checkpoint: Checkpoint, quantize: str, free: int, kept: Colle
         advice = f"A model of up to {math.floor(billions * 10) / 10} billion parameters would fit at 4 bits"
     else:
         advice = "No model would fit: free some memory, or raise the limit"
-    raise SetupError(f"{checkpoint.name} needs {_gigabytes(need)} of memory, and {_gigabytes(free)} is free. {advice}")
+    raise OutOfMemory(f"{checkpoint.name} needs {_gigabytes(need)} of memory, and {_gigabytes(free)} is free. {advice}")
 
 
 def _is_float_matrix(stored: Stored) -> bool:
