@@ -3,7 +3,7 @@
 python benchmarks/chaos.py [--blows 1000] [--seed 0]
 
 Each round starts three engines of a tiny model, in one `baton serve` or in three behind `baton route`, and changes the
-strategy before each blow. A seed fixes the blows, their victims and the requests; the timing is the machine's.
+strategy before each blow. A seed fixes the blows and the requests; the timing is the machine's.
 """
 
 import argparse
@@ -56,10 +56,11 @@ def strike(fleet: Fleet, kind: str, victim: str, rng: random.Random) -> None:
         wait_for(lambda: not process.is_running())
 
 
-def blow(fleet: Fleet, cases: list[Case], rng: random.Random, counts: Counter[str]) -> None:
+def blow(fleet: Fleet, victim: str, cases: list[Case], rng: random.Random, counts: Counter[str]) -> None:
     strategy, kind = rng.choice(list(BUILT_IN)), rng.choice(["kill", "freeze", "drain"])
     fleet.control("strategy", strategy=strategy)
-    victim, chosen, generating = rng.choice(list(fleet.engines())), rng.sample(cases, CLIENTS), threading.Event()
+    fleet.front.wait_until(lambda: fleet.engines()[victim]["state"] == "up")  # the others may still be restarting
+    chosen, generating = rng.sample(cases, CLIENTS), threading.Event()
     salt = {"cache_salt": str(rng.random())}  # so that prompts are computed and moved anew each time
     with ThreadPoolExecutor(CLIENTS) as threads:
         replies = [threads.submit(stream, fleet.front, body | salt, generating.set) for body, _ in chosen]
@@ -80,7 +81,6 @@ def blow(fleet: Fleet, cases: list[Case], rng: random.Random, counts: Counter[st
             if outcome != "equal":
                 print(f"{outcome}: {kind} {victim} under {strategy}\n{fleet.front.log[-2000:]}")
     counts[kind] += 1
-    fleet.wait_until_idle(timeout=25)  # less than a lease lasts, so that a forgotten one shows
 
 
 def main() -> None:
@@ -94,8 +94,10 @@ def main() -> None:
         cases = [(body, stream(undisturbed, body)) for body in bodies]
     for number, done in enumerate(range(0, arguments.blows, BLOWS_A_ROUND), arguments.seed):
         with start_fleet(remote=number % 2 == 1) as fleet:
-            for _ in range(min(BLOWS_A_ROUND, arguments.blows - done)):
-                blow(fleet, cases, rng, counts)
+            victims = list(fleet.engines())
+            for index in range(min(BLOWS_A_ROUND, arguments.blows - done)):
+                blow(fleet, victims[index % len(victims)], cases, rng, counts)
+            fleet.wait_until_idle(timeout=25)  # no page, lease or permit is left
             for name in ("failovers", "migrations"):
                 counts[name] += int(fleet.front.metric(f"baton_{name}_total"))
         print(", ".join(f"{name} {count}" for name, count in sorted(counts.items())), flush=True)
