@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from baton.request.errors import EngineLost, InvalidRequest, Overloaded, Unavailable
+from baton.router import Engine
 from baton.router.dispatch.generation import MAX_ATTEMPTS, MAX_FRUITLESS_LOSSES
 from tests.router.stand_ins import StandInLink, expected, request, router_over, tokens_of, until
 
@@ -105,3 +106,13 @@ async def test_one_choices_refusal_refuses_all_and_is_not_tried_again(error):
             await anext(generation)
         generation.close()
     assert willing.started == ["a"]
+
+
+async def test_a_request_waits_for_an_engine_that_comes_back_under_another_address():
+    async with router_over(StandInLink()) as router:
+        router.fleet.remove(router.fleet.engines[0], replaced=True)
+        assert list(router.models) == ["m"]
+        waiting = router.generate([request("a")])
+        await until(lambda: len(router.fleet.queue))
+        router.fleet.add(Engine("new", StandInLink(), router.settings))
+        assert await tokens_of(waiting) == expected(request("a"))

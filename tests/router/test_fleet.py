@@ -1,5 +1,6 @@
 """Real fleets answer exactly as one engine does, and obey their control routes under load."""
 
+import platform
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -206,3 +207,20 @@ def test_models_are_told_apart_and_keys_are_needed(single):
             assert [other.call(path)[0] for path in ("/engine/info", "/engine/status", "/fleet")] == [401] * 3
             assert other.call("/engine/generate", {})[0] == 401
             assert [other.call(path, {}, key)[0] for path in ("/control/drain", "/microserving/release")] == [404] * 2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is x86's")
+def test_a_stream_fails_over_unchanged_to_another_instruction_set(single):
+    body = chat("sampled", "instruction sets", max_tokens=LONG)
+    with (
+        serving(env=ENV | {"BATON_ISA": "avx2"}, ready=None) as first,
+        serving(env=ENV | {"BATON_ISA": "portable"}, ready=None) as second,
+        running("route", "--engine", first.url, "--engine", second.url, env=ENV) as front,
+    ):
+        fleet = Fleet(front, {name_of(server): server for server in (first, second)})
+        fleet.wait_until_idle()
+        assert [engine["backend"].split(", ")[1] for engine in fleet.engines().values()] == ["avx2", "portable"]
+        victims = [first.workers()["engine-0"]]
+        reply = stream(front, body, lambda: victims and victims.pop().kill())
+    assert reply.engines == [name_of(first), name_of(second)]
+    assert reply == stream(single, body)

@@ -147,6 +147,7 @@ def test_calls_find_their_engine_whichever_api_worker_takes_them(local):
         ({"prompt": []}, 400, "at least one token"),
         ({"prompt": [10**6]}, 400, "token id"),
         ({"prompt": [10**30]}, 400, "cannot encode"),
+        ({"prompt": [5] * 10**5}, 400, "at most 4096"),
         ({"max_tokens": 10**6}, 400, "max_tokens"),
         ({"guide": {"kind": "regex", "text": "("}}, 400, "regex"),
         ({"model": "other"}, 404, "other"),

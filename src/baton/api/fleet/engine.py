@@ -15,7 +15,7 @@ from baton.api.model_names import find_model, model_names, use_model
 from baton.api.responses import Stream
 from baton.frontend.run import Times
 from baton.request.commands import EngineInfo, EngineStatus
-from baton.request.errors import BatonError, Draining, EngineLost, NotFound, Unavailable
+from baton.request.errors import BatonError, Draining, EngineLost, InvalidRequest, NotFound, Unavailable
 from baton.request.events import Event, Failed, Started
 from baton.request.generation import Request
 from baton.request.shares import with_shares
@@ -114,6 +114,7 @@ class _EngineRoutes:
                 raise NotFound(f"{request.model[:200]} has no adapter {name}", "model")
             request = replace(request, model=model, adapter="" if name == model else name)
             await self._check_able(request, body)
+            _check_sizes(request, self._fleet.serving(model))
         except Unavailable as error:  # the sender has other servers to try
             raise error if isinstance(error, Draining) else EngineLost(error.message) from None
         except NotFound as error:
@@ -206,6 +207,19 @@ class _Tally:
         )
         fields: dict[str, Any] = {"engine": ",".join(engines), "finish": self._finish}
         call.log |= {name: value for name, value in fields.items() if value}
+
+
+def _check_sizes(request: Request, engines: list[Engine]) -> None:
+    """The engine checks all of it. What cannot fit stops here, where it holds no step up."""
+    infos = [engine.info for engine in engines if engine.info]
+    context, vocabulary = max(info.context for info in infos), max(info.vocab_size for info in infos)
+    for name, size, limit in (
+        ("prompt", len(request.prompt) + len(request.output), context),
+        ("logit_bias", len(request.sampling.logit_bias), vocabulary),
+        ("stop_token_ids", len(request.stop_token_ids), vocabulary),
+    ):
+        if size > limit:
+            raise InvalidRequest(f"`{name}` has {size} tokens, and can have at most {limit}", name)
 
 
 def _no_engine(engines: Iterable[Engine]) -> EngineLost:

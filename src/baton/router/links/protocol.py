@@ -1,8 +1,9 @@
 """How commands and events are wrapped for HTTP. Fields are only ever added, so that a fleet can upgrade in turns."""
 
 import hashlib
+from typing import Annotated
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from baton.request.commands import Done, Reply
 from baton.request.errors import Conflict, EngineLost
@@ -14,9 +15,9 @@ from baton.request.revisions import Revision
 class GenerateBody(Struct, frozen=True, omit_defaults=True):
     request: Request
     lease: str | None = None  # the name under which `prep_recv` reserved room
-    needs: dict[str, Revision] = {}  # a server that has only older ones refuses
-    shares: list[str] = []  # the `share_key` of each `Share` that completes the request
-    attached: list[Raw] = []  # those shares themselves, after `ShareLost`
+    needs: Annotated[dict[str, Revision], Meta(max_length=2)] = {}  # a server that has only older ones refuses
+    shares: Annotated[list[str], Meta(max_length=4)] = []  # the `share_key` of each `Share` that completes the request
+    attached: Annotated[list[Raw], Meta(max_length=4)] = []  # those shares themselves, after `ShareLost`
 
 
 class Leaving(Struct, frozen=True, array_like=True, tag=True):
