@@ -76,7 +76,7 @@ class WeightStore:
             except BatonError as error:
                 log.warning("weight version %s cannot be loaded again: %s", revision.version, error.message)
                 self.newest = self.shelf.revisions.pop(WEIGHTS)
-        return Weights.load(self._base, self._backend, self._context), 0
+        return Weights.load(self._base, self._backend, self._context, cached=True), 0
 
     def layouts(self) -> dict[str, TensorLayout]:
         return patches.layouts(self._checkpoint.tensors)
