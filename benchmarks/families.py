@@ -2,7 +2,7 @@
 
 python -m benchmarks.families LLAMA_CPP_SOURCE LLAMA_CPP_BIN FOLDER [--type Q4_0] [--models M ...] [--only WORKLOAD ...]
 
-The models have the widths of published ones, a few layers, a vocabulary cut in proportion, and random weights, so
+The models have the widths of published ones, a few layers, a smaller vocabulary to match, and random weights, so
 tokens spread evenly over the experts. Their files are written to FOLDER once; the expert model needs 10 GB for that.
 """
 
@@ -12,8 +12,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from baton.cli.bench import _WORDS
-from benchmarks.versus import Workload, llama_cpp, tokens_per_second
+from benchmarks.versus import llama_cpp
+from benchmarks.workloads import Workload, tokens_per_second
 from tests.models.converter import convert
 from tests.models.invented import write_invented
 from tests.support.servers import running
@@ -39,7 +39,7 @@ MODELS = {
         "architectures": ["Qwen3_5MoeForCausalLM"],
         "num_hidden_layers": 3,
         "layer_types": [LINEAR, FULL, LINEAR],
-        "vocab_size": 18432,
+        "vocab_size": 30720,
         "hidden_size": 2048,
         "num_attention_heads": 16,
         "linear_num_value_heads": 32,
@@ -50,9 +50,9 @@ MODELS = {
     },
 }
 WORKLOADS = {
-    "solo": Workload(1, 1, 32, 0, 128),
-    "long": Workload(1, 1, 2048, 0, 1),
-    "chat": Workload(16, 16, 64, 0, 48),
+    "solo": Workload(1, 1, 32, 128),
+    "long": Workload(1, 1, 2048, 1),
+    "chat": Workload(16, 16, 64, 48),
 }
 
 
@@ -62,7 +62,7 @@ def model_file(args: argparse.Namespace, name: str) -> Path:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=args.folder) as work:
             folder, wide, done = (Path(work, each) for each in ("model", "wide.gguf", "done.gguf"))
-            convert(args.source, {write_invented(folder, SHARED | MODELS[name]): wide}, "MOSTLY_F16", _WORDS)
+            convert(args.source, {write_invented(folder, SHARED | MODELS[name]): wide}, "MOSTLY_F16")
             subprocess.run([args.programs / "llama-quantize", wide, done, args.type], check=True, capture_output=True)
             done.rename(file)
     return file

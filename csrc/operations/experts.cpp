@@ -142,17 +142,20 @@ struct Experts : Operation {
   // `in` has a row for each row of the batch if `by_row`, or else for each visit, as `out` has.
   static void multiply(const Pass& pass, const Visits& visits, const std::vector<Weights>& matrices, const float* in,
                        bool by_row, float* out) {
-    Vector gathered;
+    std::vector<Product> products;
     for (size_t expert = 0; expert < matrices.size(); expert++) {
       const Matrix& matrix = *matrices[expert];
-      const size_t first = visits.starts[expert], tokens = visits.starts[expert + 1] - first;
-      const size_t columns = matrix.columns();
-      gathered.resize(tokens * columns);
-      for (size_t i = 0; i < tokens; i++) {
-        std::copy_n(in + (by_row ? visits.rows[first + i] : first + i) * columns, columns, &gathered[i * columns]);
+      const size_t first = visits.starts[expert];
+      if (const int tokens = visits.starts[expert + 1] - first) {
+        products.push_back({.matrix = &matrix,
+                            .x = by_row ? in : in + first * matrix.columns(),
+                            .gather = by_row ? &visits.rows[first] : nullptr,
+                            .tokens = tokens,
+                            .residual = nullptr,
+                            .out = out + first * matrix.rows()});
       }
-      if (tokens) matrix.multiply(pass.machine, gathered.data(), tokens, nullptr, out + first * matrix.rows());
     }
+    Matrix::multiply_all(pass.machine, products);
   }
 
   Input x, route;

@@ -9,34 +9,30 @@ import sys
 from pathlib import Path
 
 
-def convert(source: Path, files: dict[Path, Path], kind: str = "ALL_F32", words=("a",), **options) -> None:
-    """`files` has the file to write for each folder. `options` are the converter's, such as fuse_qkv.
-
-    The vocabulary has each byte, and each of `words` after a space. Without words, there is none.
-    """
-    job = [str(source), {str(folder): str(file) for folder, file in files.items()}, kind, words, options]
+def convert(source: Path, files: dict[Path, Path], kind: str = "ALL_F32", vocabulary: bool = True, **options) -> None:
+    """`files` has the file to write for each folder. `options` are the converter's, such as fuse_qkv."""
+    job = [str(source), {str(folder): str(file) for folder, file in files.items()}, kind, vocabulary, options]
     done = subprocess.run(
         [sys.executable, "-P", __file__, json.dumps(job)], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def _add_vocabulary(writer, size: int, words: list[str]) -> None:
+def _add_vocabulary(writer, size: int) -> None:
     from tokenizers.pre_tokenizers import ByteLevel
 
-    starts = sorted({f"Ġ{word[: end + 1]}" for word in words for end in range(len(word))})
-    tokens = ["<pad>", "<s>", "</s>", *sorted(ByteLevel.alphabet()), *starts]
+    tokens = ["<pad>", "<s>", "</s>", *sorted(ByteLevel.alphabet()), "ab"]
     tokens = (tokens + [f"Ġw{index}" for index in range(size)])[:size]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
     writer.add_token_types([3] * 3 + [1] * (size - 3))
-    writer.add_token_merges([f"{start[:-1]} {start[-1]}" for start in starts])
+    writer.add_token_merges(["a b"])
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
 
 
-def _main(source, files, kind, words, options) -> None:
+def _main(source, files, kind, vocabulary, options) -> None:
     sys.path[:0] = [source, f"{source}/gguf-py"]
     sys.dont_write_bytecode = True
     import conversion
@@ -52,7 +48,7 @@ def _main(source, files, kind, words, options) -> None:
             model = family(Path(folder), gguf.LlamaFileType[kind], Path(file), model_name="random", **options)
             model = getattr(model, "impl", model)
             size = model.hparams["vocab_size"]
-            model.set_vocab = lambda model=model, size=size: words and _add_vocabulary(model.gguf_writer, size, words)
+            model.set_vocab = lambda model=model, size=size: vocabulary and _add_vocabulary(model.gguf_writer, size)
             model.write()
 
 

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
-from tests.models.catalog import FAMILIES, FULL, GEMMA3, GEMMA4_SHARING, GPT_OSS, MULTIMODAL, SLIDING
+from tests.models.catalog import FAMILIES, FULL, GEMMA3, GEMMA4_EXPERTS, GEMMA4_SHARING, GPT_OSS, MULTIMODAL, SLIDING
 from tests.models.converter import convert
 from tests.support.llama_cpp import llama_cpp_source
 from tests.support.logits import (
@@ -35,11 +34,11 @@ TRUNCATED = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddi
 CASES = {name: FAMILIES[name] for name in SAME} | {
     "gemma3": ("gemma3_text", GEMMA3 | LINEAR | {"num_hidden_layers": 6, "layer_types": [*[SLIDING] * 5, FULL]}),
     "gpt_oss with truncation": ("gpt_oss", GPT_OSS | {"rope_parameters": TRUNCATED}),
-    "gemma4 with unscaled experts": FAMILIES["gemma4 with experts"],
+    "gemma4 with experts and a cap": ("gemma4_text", GEMMA4_EXPERTS | {"final_logit_softcapping": 30.0}),
     "gemma4 with its towers": ("gemma4", MULTIMODAL["gemma4"] | {"text_config": GEMMA4_SHARING}),
     "qwen3_5_moe with its tower": ("qwen3_5_moe", MULTIMODAL["qwen3_5_moe"]),
 }
-# Unlike transformers, it truncates YaRN's ramp whatever the file says, and leaves out Gemma 4's per_expert_scale.
+# Unlike transformers, it truncates YaRN whatever a file says, and caps Gemma 4's logits if it says nothing.
 OTHERWISE_IN_LLAMA_CPP = ["gpt_oss", "gemma4 with experts"]
 TOKENS = random_tokens(75)
 
@@ -50,9 +49,6 @@ def converted(tmp_path_factory):
     folders = {name: root / str(index) for index, name in enumerate(CASES)}
     for name, (model_type, config) in CASES.items():
         write_tokenizer(save_random_model(folders[name], model_type, **config))
-    arrays = load_file(unscaled := folders["gemma4 with unscaled experts"] / "model.safetensors")
-    ones = {name: np.ones_like(each) for name, each in arrays.items() if name.endswith("per_expert_scale")}
-    save_file(arrays | ones, unscaled, {"format": "pt"})
     convert(source, {folder: folder.with_suffix(".gguf") for folder in folders.values()})
     return folders
 

@@ -186,7 +186,7 @@ def test_an_adapter_on_every_linear_layer_equals_the_merged_model(tmp_path, fami
     base, backend = str(write_invented(tmp_path / "base", servable(family))), backend_on_cpu("cpu")
     with torch.no_grad():
         expected = save_adapter(tmp_path / "lora", base).merge_and_unload().eval()(torch.tensor([TOKENS])).logits[0]
-    network = load_network(open_checkpoint(base), backend)
+    network = load_network(open_checkpoint(base), backend, context=64)
     executor = backend.executor(network, backend.cache(network.cache_shape, 4, 1), network.vocab_size)
     executor.add_adapter("a", load_adapter(str(tmp_path / "lora"), network, backend).weights)
     adapted, plain = (executor.logits([Span(TOKENS, 0, [0, 1, 2], 40, state=0, adapter=name)]) for name in ("a", ""))

@@ -43,9 +43,7 @@ TINY = {
     "gpt_oss": _config("gpt_oss", "GptOss", max_position_embeddings=131072, **_GPT_OSS),
     "lfm2": _config("lfm2", "Lfm2", **_LFM2),
     "lfm2_moe": _config("lfm2_moe", "Lfm2Moe", num_dense_layers=1, **_LFM2, **_EXPERTS),
-    "phi3": _config(
-        "phi3", "Phi3", head_dim=8, original_max_position_embeddings=64, rope_parameters=_LONG_ROPE, sliding_window=24
-    ),
+    "phi3": _config("phi3", "Phi3", original_max_position_embeddings=64, rope_parameters=_LONG_ROPE, sliding_window=24),
     "smollm3": _config("smollm3", "SmolLM3", no_rope_layers=[1, 0]),
     "granite": _config("granite", "Granite", **GRANITE),
     "ministral3": _config("ministral3", "Ministral3", head_dim=8, rope_parameters=MINISTRAL3_ROPE),
@@ -56,6 +54,7 @@ FUSED = ["qwen3_5_moe", "gemma4"]  # these also have a file in which the convert
 def servable(family: str) -> dict:
     """Wide enough for quantization, and with a row for each token of the tests' tokenizer."""
     sizes = {"vocab_size": 512, "vocab_size_per_layer_input": 512, "hidden_size": 64, "intermediate_size": 64}
+    sizes["num_attention_heads"] = 8 if family == "phi3" else 2  # which has no head_dim of its own
     return TINY[family] | sizes | {"moe_intermediate_size": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 48}
 
 
@@ -64,5 +63,5 @@ if __name__ == "__main__":
         folders = {name: write_invented(Path(root, name), config) for name, config in TINY.items()}
         plain = {folder: FIXTURES / f"{name}.gguf" for name, folder in folders.items()}
         fused = {folders[name]: FIXTURES / f"{name}-fused.gguf" for name in FUSED}
-        convert(Path(sys.argv[1]), plain, "MOSTLY_BF16", words=[])
-        convert(Path(sys.argv[1]), fused, "MOSTLY_BF16", words=[], fuse_qkv=True, fuse_gate_up_exps=True)
+        convert(Path(sys.argv[1]), plain, "MOSTLY_BF16", vocabulary=False)
+        convert(Path(sys.argv[1]), fused, "MOSTLY_BF16", vocabulary=False, fuse_qkv=True, fuse_gate_up_exps=True)
