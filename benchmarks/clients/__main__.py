@@ -37,7 +37,7 @@ def main() -> int:
                         print(f"ok   {name}: {case(server)}", flush=True)
                     except Exception:
                         failures += 1
-                        print(f"FAIL {name}\n{traceback.format_exc()}", flush=True)
+                        print(f"FAIL {name}\n{traceback.format_exc(limit=-2, chain=False)}", flush=True)
     return failures
 
 
