@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from baton.frontend.frontend import Frontend
 from baton.frontend.frontends import Frontends
-from baton.request.errors import Unavailable
+from baton.request.errors import InvalidRequest, Unavailable
 from baton.router import Router, RouterSettings
 
 _CONNECT_SECONDS = 15
@@ -24,5 +24,10 @@ async def remote_frontend(
         except TimeoutError:
             reasons = "".join(f"; {member.trouble}" for member in router.fleet.members.values())
             raise Unavailable(f"no engine is in service at {', '.join(urls)}{reasons}") from None
+        offered = {engine.model for engine in router.fleet.engines if engine.model}
+        if not model and len(offered) > 1:
+            raise InvalidRequest(f"a model must be named, since the servers have {', '.join(sorted(offered))}", "model")
+        for name in offered & {model} if model else offered:  # a server may load it only on demand
+            await router.wait_for(name)
         # A trainer must know the distribution that it sampled from, so a model's own filters stay off.
         yield await Frontends(router, generation_config=False).get(model)
