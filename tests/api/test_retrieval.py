@@ -16,6 +16,7 @@ from baton.request.errors import Overloaded
 from baton.request.events import Tokens
 from tests.api.harness import ScriptedRouter, serving, started
 from tests.api.test_dialects import mutations
+from tests.support.servers import running
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
 CONTEXT = 24
@@ -192,3 +193,21 @@ def test_a_refusal_names_its_cause(site, path, body, words):
 )
 def test_no_mutation_of_a_body_is_a_server_error(site, path, body):
     assert {site.send("POST", path, mutated).status for mutated in mutations(body, 120)} - {404} == {200, 400}
+
+
+def test_real_models_find_the_answer_with_the_same_bits_in_any_batch():
+    embedder, reranker = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+    question, notes = "Where is the key?", ["Cats purr. " * 20, "The spare key is under the flowerpot.", "It rains."]
+    with running("serve", embedder, reranker, "--threads", 1) as server:
+
+        def embed(texts):
+            return [entry["embedding"] for entry in server.call(EMBED, {"model": embedder, "input": texts})[1]["data"]]
+
+        def rerank(documents):
+            return server.call(RERANK, {"model": reranker, "query": question, "documents": documents})[1]["results"]
+
+        asked, *vectors = embed([question, *notes])
+        assert [embed(note)[0] for note in notes] == vectors and math.hypot(*asked) == pytest.approx(1)
+        assert max(vectors, key=lambda vector: sum(a * b for a, b in zip(asked, vector, strict=True))) == vectors[1]
+        (best, *_), (alone,) = rerank(notes), rerank(notes[1:2])
+        assert best == alone | {"index": 1} and best["relevance_score"] > 0.5
