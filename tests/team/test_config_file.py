@@ -11,6 +11,8 @@ from baton.api.keys import Key, digest
 from baton.cli import serve
 from baton.cli.commands import build
 from baton.cli.options import HttpFlags
+from baton.cli.serving.lineup import engine_workers
+from baton.engine.config import EngineConfig
 from baton.request.errors import SetupError
 
 FIXTURE = Path(__file__).parent / "fixtures/config-1.toml"
@@ -91,6 +93,14 @@ def test_a_flag_comes_before_a_variable_before_the_file_but_not_before_a_models_
     assert (got.http.port, got.http.stall_timeout, got.http.api_keys) == (3, 2, ["one key with spaces"])
     quantized = {model.name: model.engine.quantize for model in got.models}
     assert quantized == {"/my models/a": "none", "chat": "none", "coder-1.5": "int4"}
+
+
+def test_flags_for_adapters_and_prefixes_on_disk_reach_the_engine(read):
+    flags = ["--lora", "a=./x=1", "--lora", "b=org/y", "--kv-disk", "kv", "--kv-disk-bytes", "9", "--speculate", "off"]
+    workers = engine_workers(read("", "base", *flags).models, EngineConfig(model=""), 0, on_ray=False, optional=False)
+    ((engine,),) = workers.values()
+    assert engine.config.adapters == {"a": "./x=1", "b": "org/y"}
+    assert (engine.config.kv_disk, engine.config.kv_disk_bytes, engine.config.speculate) == ("kv", 9, "off")
 
 
 def test_paths_start_at_the_files_folder(read, tmp_path):

@@ -55,7 +55,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with running("serve", "--config", folder / "baton.toml", ready=lambda server: "is ready" in server.log) as server:
+    flags, env = ("--config", folder / "baton.toml"), {"BATON_CLUSTER_KEY": "inner"}
+    with running("serve", *flags, env=env, ready=lambda server: "is ready" in server.log) as server:
         yield server
 
 
@@ -106,14 +107,16 @@ def test_a_model_gives_way_for_memory_but_never_under_a_running_request(server):
     assert is_gone(busy) and engines(server) == ["engine-0", "engine-2"]
 
 
-def test_an_idle_model_is_unloaded_and_comes_back_with_its_adapter_and_its_prefixes(server):
+def test_an_idle_model_is_unloaded_and_comes_back_with_its_adapters_and_its_prefixes(server, folder):
     body = SHORT | {"model": "tuned", "prompt": list(range(10, 300))}
     with server.open(TEXT, ENDLESS | {"model": "brief"}):  # which keeps it loaded meanwhile
         before, base = server.call(TEXT, body)[1], server.call(TEXT, body | {"model": "brief"})[1]
+        late = {"model": "brief", "lora_name": "late", "lora_path": str(folder / "adapter")}
+        assert server.call("/v1/load_lora_adapter", late, {"x-api-key": "inner"})[0] == 200
     assert before["model"] == "tuned" and before["choices"] != base["choices"]
     server.wait_until(lambda: "unloading brief: it has been idle" in server.log and engines(server) == ["engine-0"])
     assert [engine["name"] for engine in server.call("/fleet")[1]["engines"]] == ["engine-0"]
-    after = server.call(TEXT, body)[1]
+    after = server.call(TEXT, body | {"model": "late"})[1]
     assert after["choices"] == before["choices"] and after["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256
 
 

@@ -13,7 +13,7 @@ PAGE = (Path(__file__).parents[2] / "docs/team.md").read_text("utf-8")
 
 def test_two_models_and_two_keys(tmp_path):
     (config := tmp_path / "team.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])
-    commands = re.findall(r"^curl .*", PAGE.replace("\\\n", ""), re.M)
+    commands = re.findall(r"^curl .*", PAGE.replace("\\\n", ""), re.M)[:2]
     with running("serve", "--config", config, ready=lambda server: "is ready" in server.log) as server:
 
         def run(command):

@@ -6,7 +6,6 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +15,7 @@ import baton
 from baton.cli.config_file import ConfigFile, read_config
 
 # Each is `baton.cli.NAME`, which holds a function NAME, or a Typer `app` of further subcommands.
-_NAMES = ("serve", "route", "chat", "batch", "models", "bench", "run", "rollouts")
-COMMANDS = tuple(name for name in _NAMES if find_spec(f"baton.cli.{name}"))
+COMMANDS = ("serve", "route", "chat", "batch", "models", "bench", "run", "rollouts")
 # Typer splits a list's variable at every space, but a key or a path may have spaces in it.
 _ONE_A_LINE = {"api_keys": "BATON_API_KEY", "model": "BATON_MODEL", "lora": "BATON_LORA"}
 

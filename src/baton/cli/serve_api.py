@@ -76,6 +76,7 @@ class _ApiWorker:
         self._keyring.replace(standing.keys)
         self._keyring.required = standing.keys_required
         engines = {name: address for model in standing.models.values() for name, address in model.engines.items()}
+        self._catalog.note_adapters()
         for name in self._engines.keys() - engines.keys():
             self._router.remove_local(name)
         for name, address in engines.items():

@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from baton.api.allowances import OverLimit
 from baton.api.catalog import Catalog, CatalogEntry
 from baton.api.keyring import Keyring
@@ -99,6 +101,12 @@ class KeptCatalog(Catalog):
     def can_load(self) -> bool:
         """Whether a request could be served though no engine runs."""
         return not all(entry.stays for entry in self.entries.values())
+
+    def note_adapters(self) -> None:
+        """Call it before a model's engines go: an adapter that was loaded at run time comes back with them."""
+        for name, info in self._router.models.items():
+            if name in self.entries:
+                self.entries[name] = replace(self.entries[name], adapters=tuple(info.adapters))
 
     async def hold(self, call_number: int, model: str) -> None:
         if (entry := self.entries.get(model)) is None:
