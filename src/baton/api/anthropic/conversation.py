@@ -72,7 +72,7 @@ class MessagesBody(GuidedOptions, kw_only=True):
     def conversation(self) -> Conversation:
         if not self.messages:
             raise InvalidRequest("`messages` must hold at least one message.", "messages")
-        history = _History()
+        history = _Turns()
         if system := "\n".join(text for text in history.texts(self.system, "system") if not text.startswith(_BILLING)):
             history.messages.append({"role": "system", "content": system})
         for index, turn in enumerate(self.messages):
@@ -117,7 +117,7 @@ class MessagesBody(GuidedOptions, kw_only=True):
         return self.output_config.effort or ("medium" if self.thinking.type else None)
 
 
-class _History:
+class _Turns:
     def __init__(self) -> None:
         self.messages: list[dict[str, Any]] = []
         self.referenced: set[str] = set()  # the tools that a search has found

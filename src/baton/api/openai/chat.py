@@ -14,8 +14,8 @@ from baton.api.openai.replies import (
     ChatCompletion,
     ChatMessage,
     CustomCall,
+    Envelope,
     FunctionCall,
-    Reply,
 )
 from baton.api.openai.unsupported import refuse_unsupported, unsupported
 from baton.api.openai.writer import Writer, options_of
@@ -36,7 +36,7 @@ from baton.frontend.options import MAX_TOP_LOGPROBS, check_range
 from baton.request.errors import InvalidRequest
 
 
-async def chat(frontends: Frontends, call: Call) -> Reply | Stream:
+async def chat(frontends: Frontends, call: Call) -> Envelope | Stream:
     body: ChatBody = call.body
     refuse_unsupported(call.json)
     if call.json.get("echo"):

@@ -9,7 +9,7 @@ from baton.api.endpoint import Call
 from baton.api.model_names import model_names
 from baton.api.openai.bodies import CompletionBody
 from baton.api.openai.logprobs import completion_logprobs, prompt_scores
-from baton.api.openai.replies import Completion, CompletionChoice, Reply
+from baton.api.openai.replies import Completion, CompletionChoice, Envelope
 from baton.api.openai.unsupported import refuse_unsupported, unsupported
 from baton.api.openai.writer import Writer, options_of
 from baton.api.responses import Stream
@@ -22,7 +22,7 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's
 MAX_REPEATED = 8_000_000  # prompt tokens and their alternatives in one reply, which is then about 300 MB
 
 
-async def complete(frontends: Frontends, call: Call, lease: str | None = None) -> Reply | Stream:
+async def complete(frontends: Frontends, call: Call, lease: str | None = None) -> Envelope | Stream:
     """`call.body` is a `CompletionBody`. `lease` names KV that was sent ahead for it."""
     body: CompletionBody = call.body
     refuse_unsupported(call.json)

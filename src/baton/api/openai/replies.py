@@ -23,7 +23,7 @@ class Usage(Struct):
     completion_tokens_details: CompletionDetails
 
 
-class Reply(Struct, kw_only=True):
+class Envelope(Struct, kw_only=True):
     id: str
     created: int
     model: str
@@ -32,6 +32,9 @@ class Reply(Struct, kw_only=True):
     weight_versions: list[int] | UnsetType = UNSET  # all that had a part in it, if an update came in between
     usage: Usage | UnsetType | None = UNSET
     engines: list[str] | UnsetType = UNSET  # on a chunk that finishes a choice, since headers cannot tell of a move
+
+
+Reply = Envelope
 
 
 class TokenScore(Struct):
@@ -95,7 +98,7 @@ class ChatChoice(Struct):
     token_ids: list[int] | UnsetType = UNSET
 
 
-class ChatCompletion(Reply, kw_only=True):
+class ChatCompletion(Envelope, kw_only=True):
     object: Literal["chat.completion"] = "chat.completion"
     choices: list[ChatChoice]
     prompt_logprobs: PromptScores | UnsetType = UNSET
@@ -110,7 +113,7 @@ class ChatChunkChoice(Struct):
     token_ids: list[int] | UnsetType = UNSET
 
 
-class ChatChunk(Reply, kw_only=True):
+class ChatChunk(Envelope, kw_only=True):
     object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
     choices: list[ChatChunkChoice]
     prompt_logprobs: PromptScores | UnsetType = UNSET
@@ -136,7 +139,7 @@ class CompletionChoice(Struct):
     prompt_logprobs: PromptScores | UnsetType = UNSET
 
 
-class Completion(Reply, kw_only=True):
+class Completion(Envelope, kw_only=True):
     object: Literal["text_completion"] = "text_completion"
     choices: list[CompletionChoice]
 

@@ -14,7 +14,7 @@ from baton.api.dialect import record
 from baton.api.endpoint import Call
 from baton.api.openai.bodies import GenerationBody
 from baton.api.openai.logprobs import TokenNames
-from baton.api.openai.replies import CompletionDetails, PromptDetails, Reply, Usage
+from baton.api.openai.replies import CompletionDetails, Envelope, PromptDetails, Usage
 from baton.api.responses import Stream, one_line_json, server_sent_event
 from baton.frontend import Choice, Content, Frontend, Options, Run, Update
 from baton.frontend.frontend import in_thread_if_long
@@ -45,10 +45,10 @@ class Writer(ABC):
         self._model = frontend.name
 
     @abstractmethod
-    def whole(self) -> Reply: ...
+    def whole(self) -> Envelope: ...
 
     @abstractmethod
-    def chunks(self, update: Update) -> Iterable[Reply]: ...
+    def chunks(self, update: Update) -> Iterable[Envelope]: ...
 
     def parts(self, part_of: Callable[[Choice], Any]) -> list[Any]:
         """Each is encoded by itself, so other threads get their turns, and only one is held as objects at a time."""
@@ -67,7 +67,7 @@ class Writer(ABC):
             reply.weight_versions = sorted(self.run.weight_versions)
         return reply
 
-    async def respond(self) -> Reply | Stream:
+    async def respond(self) -> Envelope | Stream:
         if self._body.stream:
             return Stream(self._events())
         try:

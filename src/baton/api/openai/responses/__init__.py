@@ -31,7 +31,7 @@ class PreviousResponseNotFound(InvalidRequest):
 
 
 def responses_endpoints(frontends: Frontends) -> list[Endpoint]:
-    routes, route = _Routes(frontends), partial(Endpoint, reply=dict[str, Any])
+    routes, route = _ResponseRoutes(frontends), partial(Endpoint, reply=dict[str, Any])
     return [
         route(
             "POST",
@@ -46,7 +46,7 @@ def responses_endpoints(frontends: Frontends) -> list[Endpoint]:
     ]
 
 
-class _Routes:
+class _ResponseRoutes:
     def __init__(self, frontends: Frontends) -> None:
         self._frontends = frontends
         self._store = ResponseStore(frontends.router.settings.shared_folder)

@@ -16,6 +16,7 @@ from baton.request.errors import Unavailable
 
 MAX_RESPONSES = 10_000
 MAX_BYTES = 256 << 20
+MAX_HISTORY_VALUES = 1_000_000  # a history grows with each turn, and nothing else runs while it is decoded
 
 _SCHEMA = """
 PRAGMA synchronous = OFF;
@@ -54,7 +55,8 @@ class ResponseStore:
         def insert(database: sqlite3.Connection) -> bool:
             output = [_without_logprobs(item) for item in response["output"]]
             blobs = [msgspec.json.encode(value) for value in (output, response, history)]
-            if (size := sum(map(len, blobs))) > MAX_BYTES // 4:
+            size, values = sum(map(len, blobs)), sum(map(blobs[-1].count, (b",", b"[", b"{")))
+            if size > MAX_BYTES // 4 or values > MAX_HISTORY_VALUES:
                 return False
             database.execute("BEGIN IMMEDIATE")
             _make_room(database, size)
