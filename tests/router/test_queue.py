@@ -1,6 +1,7 @@
 """Permits are exact, and go out fairly between clients, then by priority and arrival."""
 
 import asyncio
+import itertools
 import random
 
 import pytest
@@ -130,3 +131,15 @@ async def test_a_request_goes_only_to_an_engine_with_its_adapter_and_holds_no_ot
         tuned.open.set()
         await asyncio.gather(*map(tokens_of, poems))
     assert (plain.started, tuned.started) == (["prose"], ["poem0", "poem1", "poem2"])
+
+
+async def test_many_choices_start_in_order_over_several_turns_of_the_loop():
+    link, counts = StandInLink(), [0]
+    async with router_over(link) as router:
+        generation = router.generate([request(n, [n] * 1500) for n in range(200)])
+        while counts[-1] < 200:
+            await asyncio.sleep(0)
+            counts.append(len(link.started))
+        assert len(await tokens_of(generation)) == 800
+    assert link.started == list(map(str, range(200)))
+    assert max(later - earlier for earlier, later in itertools.pairwise(counts)) == 16

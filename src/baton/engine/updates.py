@@ -164,7 +164,10 @@ class WeightStore:
                 _require_equal(name, getattr(weights.network, name), getattr(serving.network, name))
             return _Loaded(weights, checkpoint, Copy(folder))
         except BaseException:
+            cleaned_away = not folder.exists()
             remove(folder)
+            if cleaned_away:
+                raise UpdateLost("the engine's temporary folder was removed during the update") from None
             raise
 
     def _copy(self, source: Path, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
@@ -27,6 +28,9 @@ MAX_ATTEMPTS = 12
 MAX_FRUITLESS_LOSSES = 3  # engines lost with no new token in between
 FULL_ENGINE_PAUSE = 0.25  # seconds before a request under way tries a full engine again
 WIND_DOWN_SECONDS = 5.0
+# Choices start a few at a time, about 10 ms of work in each turn of the event loop, so that other streams flow on.
+TOKENS_A_TURN = 32_000
+TOKENS_A_CHOICE = 500  # what a choice costs besides its prompt
 
 
 class Generation:
@@ -40,7 +44,9 @@ class Generation:
         self._hashes: dict[int, list[int]] = {}  # by a prompt's identity, which its choices share
         client, priority = (requests[0].client, requests[0].priority) if requests else ("", 0)
         self._strategy, self._fleet, self._ticket = strategy, fleet, Ticket(client, priority, patient)
-        self._tasks = {request.id: fleet.spawn(self._run(request)) for request in requests}
+        gates = _gates(requests)
+        self._last_gate = gates[-1] if gates else None
+        self._tasks = {r.id: fleet.spawn(self._run(r, gate)) for r, gate in zip(requests, gates, strict=True)}
         self._live = len(self._tasks)
         self._nudged = False
         self._finished: set[str] = set()
@@ -52,6 +58,8 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Event]:
+        if self._last_gate:
+            await self._last_gate.wait()
         while self._outbox.items or (self._live and not self._error):
             events = [item for item in await self._outbox.take() if item is not None]
             if self._cancelled:
@@ -89,8 +97,10 @@ class Generation:
             self._hashes[id(request.prompt)] = block_hashes(request.prompt, request.adapter, request.cache_salt)
         return self._hashes[id(request.prompt)]
 
-    async def _run(self, request: Request) -> None:
+    async def _run(self, request: Request, gate: asyncio.Event | None) -> None:
         try:
+            if gate:
+                await gate.wait()
             await _Journey(request, self).run()
         except BatonError as error:
             self._fail(error)
@@ -109,6 +119,27 @@ class Generation:
         for task in self._tasks.values():
             if task is not asyncio.current_task() and not task.cancelling():
                 task.cancel()
+
+
+def _gates(requests: Sequence[Request]) -> list[asyncio.Event | None]:
+    """What each must wait for, if anything. One event is set in each turn of the loop."""
+
+    def open_next() -> None:
+        if closed:
+            closed.popleft().set()
+            asyncio.get_running_loop().call_soon(open_next)
+
+    gates: list[asyncio.Event | None] = []
+    closed, work, prompt = deque[asyncio.Event](), 0, None
+    for request in requests:
+        if work >= TOKENS_A_TURN:
+            closed.append(asyncio.Event())
+            work = 0
+        gates.append(closed[-1] if closed else None)
+        work, prompt = work + TOKENS_A_CHOICE + (0 if request.prompt is prompt else len(request.prompt)), request.prompt
+    if closed:
+        asyncio.get_running_loop().call_soon(asyncio.get_running_loop().call_soon, open_next)
+    return gates
 
 
 class _Journey:
