@@ -270,7 +270,7 @@ def test_a_step_of_replies_is_bounded_by_its_cost_and_all_take_turns():
     before = [len(reply.tokens) for reply in replies]
     sizes = [len(sim.step().spans) for _ in range(12)]
     gained = [len(reply.tokens) - length for reply, length in zip(replies, before, strict=True)]
-    assert max(sizes) <= 8
+    assert max(sizes) <= 9  # 2 s, and one that begins within them
     assert min(gained) >= max(gained) - 1 > 0
 
 
@@ -283,3 +283,22 @@ def test_the_budget_follows_the_measured_speed(seconds, alone, shared):
     assert pace.budget(shared=False) == 32
     pace.observe(32, seconds, has_prompts=True)
     assert (pace.budget(shared=False), pace.budget(shared=True)) == pytest.approx((alone, shared))
+
+
+def test_one_slow_step_is_soon_forgotten():
+    pace = Pace()
+    pace.observe(32, 60.0, has_prompts=True)
+    pace.observe(1, 0.01, has_prompts=False)
+    assert pace.budget(shared=False) == pytest.approx(100)
+
+
+def test_scarce_places_go_to_the_oldest_and_to_the_key_that_holds_fewest():
+    sim = Simulation(pages=999, max_running=4)
+    for index in range(4):
+        sim.add([index] * 3, 5 + 3 * index, client="a")
+    long = sim.add([9] * 40, 12, client="a")
+    flood = [sim.add([10 + index] * 3, 12, client="a") for index in range(40)]
+    sim.steps_until(lambda: long.cached is not None)
+    assert [each.cached for each in flood] == [None] * 40
+    others = [sim.add([99 + index] * 3, 200, client="b") for index in range(2)]
+    assert sim.steps_until(lambda: all(each.cached is not None for each in others)) < 12

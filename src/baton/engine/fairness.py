@@ -23,17 +23,18 @@ def take_turns(replies: Iterable[S]) -> Iterator[S]:
     return _interleaved(list(_interleaved(calls)) for calls in clients)
 
 
-def first_served(unread: dict[Call, int]) -> list[Call]:
+def first_served(unread: dict[Call, int], running: Iterable[Sequence]) -> list[Call]:
     """The calls that share a step's prompt tokens, given how many each has left.
 
     Within a client's best priority they are its oldest, so that none starves, and its shortest, so that a short
-    prompt never waits for a long one.
+    prompt never waits for a long one. When places are scarce, they go first to the client that holds the fewest.
     """
     chosen: dict[Call, None] = {}
     for calls in _grouped(unread, lambda call: call.client):
-        chosen[min(calls, key=lambda call: (call.priority, unread[call], call.arrival))] = None
         chosen[min(calls, key=lambda call: (call.priority, call.arrival))] = None
-    return sorted(chosen, key=lambda call: call.served_at)
+        chosen[min(calls, key=lambda call: (call.priority, unread[call], call.arrival))] = None
+    held = Counter(sequence.client for sequence in running)
+    return sorted(chosen, key=lambda call: (call.served_at, held[call.client]))
 
 
 def first_to_yield(running: list[S]) -> S:

@@ -55,9 +55,13 @@ class Pace:
         return max(LEAST_COST, min(wanted, longest))
 
     def observe(self, cost: float, seconds: float, has_prompts: bool) -> None:
+        if cost < 1:
+            return
+        each = max(seconds, 1e-6) / cost
+        if self._seconds is not None:  # a step may be slowed by chance, but never hastened
+            self._seconds = min(self._seconds, 2 * each)
         # A small step waits on memory, and says little of a large one, unless it is nearly all that was allowed.
         if cost >= min(3 * LEAST_COST, 0.75 * self.budget(shared=True)):
-            each = max(seconds, 1e-6) / cost
             self._seconds = each if self._seconds is None else (self._seconds + each) / 2
         elif self._seconds is not None and not has_prompts:
             self.overhead += 0.2 * (min(max(seconds / self._seconds - cost, 0.0), 16.0) - self.overhead)

@@ -112,7 +112,7 @@ class Scheduler(Admission[S], Generic[S]):
         unread = {call: call.waiting_tokens for call in self.admissible(start_new)}
         for call, sequences in begun.items():
             unread[call] = call.waiting_tokens + sum(sequence.target - sequence.computed for sequence in sequences)
-        favoured = first_served(unread)
+        favoured = first_served(unread, self.running)
         tokens, limit = self.rules.step_tokens, self._cost + budget
         parts = max(1, min(len(favoured), int(min(tokens, budget)) // PAGE_TOKENS))
         shares = [(call, parts) for call in favoured]
