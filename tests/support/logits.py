@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from baton.models import load_network
 
 BACKENDS = ["cpu", "torch"]
 PAGES = 64
+TORCH_DEVICE = os.environ.get("BATON_TEST_DEVICE", "cpu")  # "cuda" runs the torch backend's tests on a card
 
 
 def backend_on_cpu(name: str, quantize: str = "none") -> Backend:
     """One thread: on a busy machine, PyTorch's threads spend their time waiting for each other."""
-    return create_backend(name, quantize, "cpu", threads=1)
+    return create_backend(name, quantize, TORCH_DEVICE if name == "torch" else "cpu", threads=1)
 
 
 def executor_for(model: str | Path, backend: Backend) -> Executor:
