@@ -1,7 +1,9 @@
-"""Agent and RAG libraries, and llm-comply, against one real server with a chat model and an embedding model."""
+"""Agent and RAG libraries, and llm-comply, against one real server of three small models."""
 
 import asyncio
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +14,8 @@ import pydantic
 from tests.support.models import SMOLLM
 from tests.support.servers import running
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-MODELS = (SMOLLM, EMBEDDER)
+MODELS = (SMOLLM, "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2")
+MANUAL = Path(__file__).parents[2] / "docs/clients.md"
 
 
 class Capital(pydantic.BaseModel):
@@ -82,18 +84,14 @@ def case_pydantic_ai_over_messages(server):
     return pydantic_ai_agent(AnthropicModel(SMOLLM, provider=AnthropicProvider(base_url=server.url, api_key="none")))
 
 
-def case_langchain_rag(server):
-    from langchain_core.vectorstores import InMemoryVectorStore
-    from langchain_openai import ChatOpenAI, OpenAIEmbeddings
-
-    where = {"base_url": f"{server.url}/v1", "api_key": "none"}
-    notes = ["The spare key is under the blue flowerpot.", "Rubbish is collected on Tuesdays.", "The cat eats at six."]
-    embeddings = OpenAIEmbeddings(model=EMBEDDER, check_embedding_ctx_length=False, **where)
-    question = "Where is the spare key?"
-    (found,) = InMemoryVectorStore.from_texts(notes, embeddings).similarity_search(question, k=1)
-    answer = ChatOpenAI(model=SMOLLM, max_tokens=40, **where).invoke(f"{found.page_content}\n\n{question}").content
-    assert found.page_content == notes[0] and "flowerpot" in answer, answer
-    return repr(answer)
+def case_the_manuals_programs_and_langchain_rag(server):
+    env = {"OPENAI_BASE_URL": f"{server.url}/v1", "ANTHROPIC_BASE_URL": server.url}
+    env |= {"OPENAI_API_KEY": "none", "ANTHROPIC_API_KEY": "none"}
+    code = "\n".join([f"MODEL = {SMOLLM!r}", *re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.S)])
+    command = [sys.executable, "-c", code.replace("http://127.0.0.1:8000", server.url)]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 0 and "flowerpot" in result.stdout, result.stdout + result.stderr[-2000:]
+    return repr(result.stdout.splitlines()[-1])
 
 
 def comply(server, dialect):

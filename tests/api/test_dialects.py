@@ -3,10 +3,12 @@
 import copy
 import json
 import random
+import re
 
 import pytest
 
 from tests.api.harness import says
+from tests.support.openai_server import client_of
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Rome", "Paris"]}}, "required": ["city"]}
@@ -73,17 +75,17 @@ MORE_TO_MUTATE = {
     RESPONSES: {
         "tools": [
             {"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]},
-            {"type": "function", "name": "c"},
+            {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}},
             {"type": "tool_search", "execution": "client"},
         ],
         "input": [
             *ONE_CONVERSATION[RESPONSES]["input"],
-            {"type": "function_call", "call_id": "2", "name": "c", "arguments": "a", "namespace": "n"},
+            {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "a", "namespace": "n"},
             {"type": "custom_tool_call_output", "call_id": "2", "output": [{"type": "input_text", "text": "b"}]},
             {"type": "tool_search_call", "call_id": "3", "arguments": {}},
             {"type": "tool_search_output", "call_id": "3", "tools": [{"type": "function", "name": "g"}]},
         ],
-        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "c"}]},
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "c"}]},
         "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
         "reasoning": {"effort": "low"},
         "include": ["message.output_text.logprobs"],
@@ -146,6 +148,20 @@ def test_one_conversation_and_seed_give_one_reply_and_share_their_prefix(tiny):
     usage = message["usage"]
     assert usage["input_tokens"] + usage["cache_read_input_tokens"] == chat["usage"]["prompt_tokens"]
     assert usage["input_tokens"] <= 32 < usage["cache_read_input_tokens"]
+
+
+def test_a_custom_tools_grammar_holds_even_a_random_model(tiny):
+    grammar, ask = {"syntax": "lark", "definition": 'start: "go " /[0-9]{3}/'}, {"seed": 1, "tool_choice": "required"}
+    ask |= {"parallel_tool_calls": False, "messages": [{"role": "user", "content": "Go"}], "input": "Go"}
+    tool = {"type": "custom", "name": "move", "format": {"type": "grammar", **grammar}}
+    with client_of(tiny) as client:
+        events = list(client.responses.create(model="tiny", tools=[tool], stream=True, extra_body=ask))
+    (call,) = events[-1].response.output
+    assert (call.type, call.name) == ("custom_tool_call", "move") and re.fullmatch("go [0-9]{3}", call.input)
+    assert "".join(e.delta for e in events if e.type == "response.custom_tool_call_input.delta") == call.input
+    tool = {"type": "custom", "custom": {"name": "move", "format": {"type": "grammar", "grammar": grammar}}}
+    (in_chat,) = tiny.call(CHAT, ask | {"tools": [tool]})[1]["choices"][0]["message"]["tool_calls"]
+    assert (in_chat["type"], in_chat["custom"]) == ("custom", {"name": "move", "input": call.input})
 
 
 @pytest.mark.parametrize("path", ONE_CONVERSATION)

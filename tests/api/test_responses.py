@@ -52,6 +52,7 @@ def test_reasoning_text_and_calls_are_the_same_streamed_or_not(router, client, s
         "mcp__fs",
         "read",
     )
+    assert 0 < whole.usage.output_tokens_details.reasoning_tokens < 30
     assert "web_search" not in router.last_prompt() and message.role == "assistant"
 
     events = events_of(client, input="Hi", tools=TOOLS)
