@@ -14,7 +14,7 @@ from baton.api.dialect import frontend_for
 from baton.api.endpoint import Call, Endpoint
 from baton.api.openai.bodies import CompletionBody
 from baton.api.openai.completions import complete, prompts_of
-from baton.api.openai.replies import Completion, Reply
+from baton.api.openai.replies import Completion, Envelope
 from baton.api.responses import Stream
 from baton.frontend import Frontends, Options
 from baton.request.commands import Lease, PrepRecv, Release, RemoteSend, Reserved
@@ -117,7 +117,7 @@ class _MicroservingRoutes:
         await relay(self._fleet, request.model, command)
         return {}
 
-    async def start_generate(self, call: Call) -> Reply | Stream:
+    async def start_generate(self, call: Call) -> Envelope | Stream:
         body: StartGenerateBody = call.body
         position(body.begin, len((await self._request(call)).prompt), "begin")
         with self._live(body.user):

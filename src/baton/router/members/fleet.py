@@ -106,7 +106,7 @@ class Fleet:
         if any(engine.state == "up" for engine in engines):
             return None
         unloaded = next((engine for engine in engines if engine.state == "unloaded"), None)
-        return unloaded and self._once(unloaded, "load", load)
+        return self._once(unloaded, "load", load) if unloaded else None
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run a task that ends, at the latest, with the fleet."""
