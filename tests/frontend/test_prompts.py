@@ -8,9 +8,10 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from baton.checkpoints import read_text_files
-from baton.frontend import Conversation, Frontend, Options
+from baton.frontend import Choice, Conversation, Frontend, Options, Prompt
 from baton.request.commands import EngineInfo
 from baton.request.errors import InvalidRequest
+from baton.request.events import Tokens
 from tests.support.models import SMOLLM, write_tiny_llama
 
 # It uses all that `transformers` gives a template: its tags, filters, functions, variables and whitespace rules.
@@ -38,7 +39,11 @@ CHATS = [
 
 
 def frontend_of(model):
-    fields = dict.fromkeys(EngineInfo.__struct_fields__) | {"context": 4096, "files": read_text_files(model)}
+    fields = dict.fromkeys(EngineInfo.__struct_fields__) | {
+        "task": "generate",
+        "context": 4096,
+        "files": read_text_files(model),
+    }
     return Frontend(None, EngineInfo(**fields), Options())
 
 
@@ -107,3 +112,15 @@ async def test_a_template_that_cannot_render_is_a_clear_refusal_and_text_still_w
     with pytest.raises(InvalidRequest, match=words):
         await frontend.chat_prompt(Conversation(messages=[{"role": "user", "content": "refuse"}]))
     assert (await frontend.text_prompt("Hello")).token_ids
+
+
+def test_reasoning_tokens_are_counted_however_the_events_are_cut(tmp_path):
+    write_tiny_llama(tmp_path)
+    frontend = frontend_of(str(tmp_path))
+    _, plan = frontend.renderer.render(Conversation(messages=CHATS[0]))
+    thought, answer = map(frontend.tokenizer.encode, ("<think>Well</think>", "Yes, it is"))
+    for size in (1, 3, 100):
+        choice = Choice(0, Prompt([1], plan), Options(), frontend.tokenizer, ())
+        for start in range(0, len(thought + answer), size):
+            choice.advance(Tokens("id", (thought + answer)[start : start + size]))
+        assert (choice.reasoning, choice.text, choice.reasoning_tokens) == ("Well", "Yes, it is", len(thought))

@@ -50,9 +50,9 @@ def allowed_ids(matcher: Matcher) -> list[int]:
     return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
 
 
-def text_of(tokenizer: Tokenizer, token_ids: Iterable[int]) -> str:
+def text_of(tokenizer: Tokenizer, token_ids: Iterable[int], errors: str = "strict") -> str:
     spoken = (token_id for token_id in token_ids if token_id not in tokenizer.eos_ids)
-    return b"".join(map(tokenizer.token_bytes, spoken)).decode()
+    return b"".join(map(tokenizer.token_bytes, spoken)).decode(errors=errors)
 
 
 def accepts(guide: Guide | Matcher, token_ids: Iterable[int]) -> bool:
@@ -66,7 +66,7 @@ def accepts(guide: Guide | Matcher, token_ids: Iterable[int]) -> bool:
 
 
 def wander(
-    matcher: Matcher, tokenizer: Tokenizer, seed: int, liked: str = '"}]', limit: int | None = None
+    matcher: Matcher, tokenizer: Tokenizer, seed: float, liked: str = '"}]', limit: int | None = None
 ) -> list[int]:
     """The ids of a model that picks at random up to EOS, and often picks EOS, an added token or a liked character."""
     chance = random.Random(seed)

@@ -65,6 +65,12 @@ def test_forced_text_has_the_tokenizers_own_spelling():
     assert wander(matcher, byte_level(), seed=0)[:-1] == byte_level().encode(text)
 
 
+def test_an_added_token_that_is_an_html_tag_is_text():
+    tokenizer = byte_level(("<b>", "<think>"))
+    matcher = engine_guides(tokenizer).matcher(GuideSource("regex", ".*"))
+    assert [matcher.allows(tokenizer.added_tokens[name]) for name in ("<b>", "<think>")] == [True, False]
+
+
 def test_every_eos_id_may_end_a_match():
     matcher = GuideCache(Vocabulary.of(byte_level(), [0, 2], True)).matcher(YES, byte_level().encode("yes"))
     assert allowed_ids(matcher) == [0, 2] and matcher.forced() is None

@@ -47,7 +47,7 @@ class Choice:
         if plan and plan.visible_ids:
             hidden -= plan.visible_ids
         # A completion goes on from its prompt, and a guide's match is exact: only a free reply loses its first space.
-        strip = plan is not None and plan.shape.free_text and tokenizer.strips_leading_space
+        strip = bool(plan and plan.shape.free_text and not plan.shape.written and tokenizer.strips_leading_space)
         self._detokenizer = Detokenizer(tokenizer, hidden, strip_first_space=strip)
         self._stop_ids = () if options.include_stop_str_in_output else stop_ids
         self._stops = StopStrings(options.stops, options.include_stop_str_in_output)
@@ -78,9 +78,14 @@ class Choice:
     def advance(self, event: Tokens) -> "Update":
         token_ids, finish, stops = event.token_ids, event.finish, self._stops
         ends_with_stop_id = finish == "stop" and bool(token_ids) and token_ids[-1] in self._stop_ids
-        text = ""
+        text, deltas, parser = "", list[Delta](), self._parser
         for position, token_id in enumerate(token_ids[:-1] if ends_with_stop_id else token_ids):
             text += stops.feed(self._detokenizer.feed(token_id))
+            if parser and not parser.past_thoughts:  # token by token, to count those up to the end of the reasoning
+                thoughts = parser.thoughts
+                deltas, text = deltas + self._keep(parser.feed(text)), ""
+                if parser.in_thought or parser.thoughts > thoughts:
+                    self.reasoning_tokens = len(self.token_ids) + position + 1
             if stops.match is not None:
                 token_ids, finish = token_ids[: position + 1], "stop"
                 break
@@ -88,9 +93,9 @@ class Choice:
         self.token_ids += token_ids
         self.logprobs += logprobs
         if finish is None:
-            return Update(self, self._read(text), token_ids, logprobs)
+            return Update(self, deltas + self._read(text), token_ids, logprobs)
 
-        deltas = self._read(text + stops.finish())
+        deltas += self._read(text + stops.finish())
         self.finish_reason = finish
         if self._parser is not None:
             deltas += self._keep(self._parser.finish())

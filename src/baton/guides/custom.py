@@ -8,8 +8,9 @@ from baton.guides import patterns
 from baton.guides.quoting import JSON, PYTHON_DOUBLE, RAW, Quoting
 from baton.guides.schema.rules import Rules
 from baton.guides.schema.spelling import Spelling
-from baton.guides.terminals import escaped, literal, matches_nothing
+from baton.guides.terminals import escaped, matches_nothing
 from baton.request.generation import GuideSource
+from baton.text.tools.grammar import literal
 from baton.text.tools.notation import CUSTOM_ARGUMENT, Notation
 
 _PIECE = re.compile(

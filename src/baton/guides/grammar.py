@@ -9,9 +9,9 @@ import msgspec
 
 from baton.guides.custom import custom_call
 from baton.guides.schema import to_lark
-from baton.guides.terminals import literal
 from baton.request.errors import InvalidRequest
 from baton.request.generation import GuideSource
+from baton.text.tools.grammar import literal
 from baton.text.tools.notation import Arguments
 
 MAX_SOURCE_CHARACTERS = 2 << 20  # with all its parts

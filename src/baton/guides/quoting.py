@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from baton.guides.terminals import escaped, literal, matches
+from baton.guides.terminals import escaped, matches
+from baton.text.tools.grammar import literal
 
 _CONTROLS = [*map(chr, range(32)), "\x7f"]
 RARE_CONTROLS = frozenset(_CONTROLS) - set("\b\f\n\r\t")

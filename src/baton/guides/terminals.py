@@ -1,18 +1,11 @@
 """Writes terminals of llguidance's Lark, and asks llguidance what they match."""
 
-import json
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-ANY_TEXT = "/(?s:.*)/"
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark refuses a raw DEL
 
 
 def escaped(text: str) -> str:
@@ -22,11 +15,6 @@ def escaped(text: str) -> str:
 
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
-
-
-def without(marker: str) -> str:
-    """To be joined with `&`: alone it would also match what is not UTF-8."""
-    return f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})"
 
 
 def matches(terminal: str, text: str) -> bool:

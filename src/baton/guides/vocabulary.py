@@ -1,6 +1,7 @@
 """All that a guide needs to know of a tokenizer: the bytes of each token, and which tokens are not text."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,11 @@ from baton.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+# Some vocabularies have these as added tokens. To an engine they are text, so that a guided model can write them.
+_HTML_TAG = re.compile(
+    r"</?(a|b|i|s|u|em|strong|sub|sup|code|blockquote|h[1-6]|ul|li|div|span|img|html|body|iframe|footer"
+    r"|table|caption|thead|tbody|tfoot|tr|th|td)>"
+)
 _SPELLED_TOKENS = 10  # llguidance drops one at the front and up to four at the back
 
 
@@ -42,7 +48,8 @@ class Vocabulary:
     @classmethod
     def of(cls, tokenizer: Tokenizer, eos_ids: Iterable[int], force_tokens: bool) -> "Vocabulary":
         # As in llguidance's own loader, a grammar can name any added token such as <think>.
-        tags = {token_id for name, token_id in tokenizer.added_tokens.items() if name[0] + name[-1] == "<>"}
+        names = (name for name in tokenizer.added_tokens if name[0] + name[-1] == "<>")
+        tags = {tokenizer.added_tokens[name] for name in names if not (force_tokens and _HTML_TAG.fullmatch(name))}
         encode = tokenizer.encode_fragment if force_tokens else None
         return cls(tokenizer.vocabulary, tokenizer.special_ids | tags, eos_ids, encode)
 

@@ -50,7 +50,9 @@ class ChatTemplate:
     ) -> str:
         """End inside the last message, for the model to go on with it."""
         mark = secrets.token_hex(16)
-        last = {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}
+        if isinstance(content := messages[-1]["content"], list):
+            content = [*content[:-1], {**content[-1], "text": f"{content[-1]['text']}{mark} "}]
+        last = {**messages[-1], "content": content if isinstance(content, list) else f"{content}{mark} "}
         text, found, rest = self.render([*messages[:-1], last], tools, False, variables).rpartition(mark)
         if not found:
             reason = "the model's chat template leaves the last message out"

@@ -1,15 +1,18 @@
-"""For each tool format: a template with the marks that it is known by, a tokenizer of its kind, and a model's calls."""
+"""For each tool format: a tokenizer of its kind, and a model's calls."""
 
+import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from baton.guides import Matcher
 from baton.request.generation import GuideSource
 from baton.text.tokenizer import Tokenizer
-from baton.text.tools import CallArguments, CallStarted, Content, Reasoning, ReplyPlan, ToolUse, plan_reply
-from tests.guides.support import byte_level, engine_guides, sentencepiece
-from tests.support.models import CHAT_TEMPLATE
+from baton.text.tools import CallArguments, CallStarted, Content, Habits, Reasoning, ReplyPlan, ToolUse, plan_reply
+from baton.text.tools.formats import FORMATS
+from baton.text.tools.thoughts import THINK_TAGS
+from tests.guides.support import accepts, byte_level, engine_guides, sentencepiece, text_of, wander
 
 WEATHER = {
     "$defs": {"City": {"type": "string", "maxLength": 12}},
@@ -36,13 +39,29 @@ _THINK = ("<think>", "</think>")
 
 @dataclass(frozen=True)
 class Family:
-    template: str
+    format: str | None
     tokenizer: Callable[[], Tokenizer]
-    two_calls: str  # TWO_CALLS as its models write them
+    two_calls: str  # TWO_CALLS as its models write them; only the first, if they make one call at a time
+    city: str = OSLO[9:-1]  # how that spells the city
+    before_text: str = ""
 
-    def plan(self, choice="auto", answer=None, parallel=None, think=False, prompt="") -> ReplyPlan:
-        use = ToolUse.from_request(TOOLS, choice, parallel) if choice else None
-        return plan_reply(self.tokenizer(), self.template + "</think>" * think, prompt, use, answer)
+    @property
+    def calls(self) -> list[list[str]]:
+        return TWO_CALLS[: 1 if self.format == "Harmony" else 2]
+
+    @property
+    def habits(self) -> Habits:
+        calls = next((each for each in FORMATS if type(each).__name__ == self.format), None)
+        return Habits(calls, True, (calls and calls.thought) or THINK_TAGS, False, True, True, True, (), ())
+
+    def thought(self, text: str, begun: bool = False) -> str:
+        marks = self.habits.thought
+        after = "<|start|>assistant" if self.format == "Harmony" else "\n\n"
+        return f"{'' if begun else marks.opening}\n{text}\n{marks.closing}{after}"
+
+    def plan(self, choice="auto", answer=None, parallel=None, thinking="never", tools=TOOLS, written=None) -> ReplyPlan:
+        use = ToolUse.from_request(tools, choice, parallel) if choice else None
+        return plan_reply(self.tokenizer(), self.habits, thinking, use, answer, written)
 
     def matcher(self, guide: GuideSource, force_tokens: bool = True) -> Matcher:
         return engine_guides(self.tokenizer(), force_tokens).matcher(guide)
@@ -57,23 +76,54 @@ class Family:
         return tokenizer.encode_fragment(text)
 
 
+_VALUE_ENDS = {"QwenXml": "\n</parameter>", "Glm": "</arg_value>"}
+_RAW = 'Oslo "}🦩'
+_GLM = ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+_GLM_CALLS = (
+    f"<tool_call>weather<arg_key>city</arg_key><arg_value>{_RAW}</arg_value></tool_call><tool_call>now</tool_call>"
+)
+_XML_CALLS = (
+    f"<tool_call>\n<function=weather>\n<parameter=city>\n{_RAW}\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+)
+_QWEN = partial(byte_level, ("<tool_call>", "</tool_call>", *_THINK))
+
 FAMILIES = {
-    "generic": Family(CHAT_TEMPLATE, byte_level, _HERMES_CALLS),
-    "qwen": Family(
-        "{{ tools }} <tool_call>", partial(byte_level, ("<tool_call>", "</tool_call>", *_THINK)), _HERMES_CALLS
+    "generic": Family(None, byte_level, _HERMES_CALLS),
+    "qwen": Family("Hermes", _QWEN, _HERMES_CALLS),
+    "qwen-xml": Family("QwenXml", _QWEN, _XML_CALLS, _RAW),
+    "glm": Family("Glm", partial(byte_level, (*_GLM, *_THINK)), _GLM_CALLS, _RAW),
+    "glm-spelled-out": Family("Glm", byte_level, _GLM_CALLS.replace("<arg", "\n<arg"), _RAW),
+    "gemma4": Family(
+        "Gemma4",
+        partial(sentencepiece, ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>")),
+        f'<|tool_call>call:weather{{city:<|"|>{_RAW}<|"|>}}<tool_call|><|tool_call>call:now{{}}<tool_call|>',
+        _RAW,
+    ),
+    "lfm2": Family(
+        "Lfm2",
+        partial(byte_level, _THINK, ("<|tool_call_start|>", "<|tool_call_end|>")),
+        f"<|tool_call_start|>[weather(city='{_RAW}'), now()]<|tool_call_end|>",
+        _RAW,
+    ),
+    "harmony": Family(
+        "Harmony",
+        partial(byte_level, (), ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")),
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{OSLO}",
+        before_text="<|channel|>final<|message|>",
     ),
     "llama3": Family(
-        "{{ tools }} <|start_header_id|>ipython",
+        "Llama3",
         partial(byte_level, (), ("<|python_tag|>",)),
         "; ".join(_OBJECTS).replace('"arguments"', '"parameters"'),
     ),
     "mistral": Family(
-        "{{ tools }} [TOOL_CALLS]", partial(sentencepiece, ("[TOOL_CALLS]",)), f"[TOOL_CALLS] [{', '.join(_OBJECTS)}]"
+        "MistralList", partial(sentencepiece, ("[TOOL_CALLS]",)), f"[TOOL_CALLS] [{', '.join(_OBJECTS)}]"
     ),
     "mistral-args": Family(
-        "{{ tools }} [TOOL_CALLS] [ARGS]",
-        partial(byte_level, (), ("[TOOL_CALLS]", "[ARGS]", *_THINK)),
-        f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]now[ARGS]{{}}",
+        "Mistral",
+        partial(byte_level, (), ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]")),
+        f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{OSLO}[TOOL_CALLS]now[ARGS]{{}}",
     ),
 }
 
@@ -101,3 +151,28 @@ def read(plan: ReplyPlan, pieces, finish: str = "stop") -> Reply:
                 reply.calls[index][1] += text
     reply.finish = parser.finish_reason(finish)
     return reply
+
+
+def written(family: Family, text: str, **request) -> Reply | None:
+    """What comes of a model that wants to write `text`. None if the guide stops it."""
+    plan = family.plan(**request)
+    if plan.guide and not accepts(family.matcher(plan.guide, force_tokens=False), family.encode(text)):
+        return None
+    assert read(plan, text) == read(plan, [text])
+    return read(plan, [text])
+
+
+def wandered(family: Family, plan: ReplyPlan, seed: int, start: str = "", limit: int = 600) -> tuple[str, bool]:
+    """The text that the parser gets from a model that picks at random, and whether that came to an end."""
+    tokenizer, matcher = family.tokenizer(), family.matcher(plan.guide, force_tokens=seed % 2 == 0)
+    chance, token_ids = random.Random(seed), family.encode(start)
+    matcher.replay(token_ids)
+    while not matcher.ended and len(token_ids) < limit:
+        token_ids += wander(matcher, tokenizer, chance.random(), liked="\"'}])", limit=6)
+        ending = family.encode(_VALUE_ENDS.get(family.format, ""))  # chance alone never spells one
+        with suppress(ValueError):
+            matcher.copy().replay(ending)
+            matcher.replay(ending)
+            token_ids += ending
+    hidden = tokenizer.special_ids - plan.visible_ids
+    return text_of(tokenizer, [token_id for token_id in token_ids if token_id not in hidden], "replace"), matcher.ended

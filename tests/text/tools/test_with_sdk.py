@@ -108,14 +108,36 @@ def test_a_constant_that_spells_a_special_token_is_text(chat):
     assert json.loads(chat.create(**ASK, response_format=response_format).choices[0].message.content) == "a<|im_end|>b"
 
 
-def test_a_tool_that_cannot_be_enforced_is_a_400_before_the_stream(chat):
+def test_a_tool_that_cannot_be_enforced_is_a_400_before_the_stream_only_if_it_is_strict(chat):
     tool = {"type": "function", "function": {"name": "tag", "parameters": {"properties": {"a": {"uniqueItems": True}}}}}
+    assert chat.create(**ASK | {"max_tokens": 2}, tools=[tool]).choices
+    tool["function"]["strict"] = True
     with pytest.raises(openai.BadRequestError, match=r"tag.*uniqueItems"):
         chat.create(**ASK, tools=[tool], stream=True)
 
 
+def test_a_custom_tools_call_is_raw_text_in_its_grammar(chat):
+    form = {"type": "grammar", "grammar": {"syntax": "lark", "definition": 'start: "say \\"" /[a-z]{1,5}/ "\\"\\n"'}}
+    tools = [{"type": "custom", "custom": {"name": "run", "format": form}}]
+    (choice,) = chat.create(**ASK, tools=tools, tool_choice={"type": "custom", "custom": {"name": "run"}}).choices
+    assert re.fullmatch('say "[a-z]{1,5}"\n', choice.message.tool_calls[0].custom.input)
+
+
+def test_a_guide_goes_on_from_a_continued_message(chat):
+    messages = [*QUESTION, {"role": "assistant", "content": '{"umbre'}]
+    response_format = {"type": "json_schema", "json_schema": {"name": "v", "schema": Verdict.model_json_schema()}}
+    reply = chat.create(
+        **ASK | {"messages": messages},
+        response_format=response_format,
+        logit_bias=leaning_to("}"),
+        extra_body={"continue_final_message": True},
+    )
+    Verdict.model_validate_json('{"umbre' + reply.choices[0].message.content)
+
+
 def test_the_manuals_examples_run():
-    page = (Path(__file__).parents[3] / "docs" / "structured-output.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[3] / "docs"
+    page = "".join((docs / name).read_text(encoding="utf-8") for name in ("tool-calls.md", "structured-output.md"))
     names = {"__name__": "manual"}
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code.replace("http://127.0.0.1:8000", smollm_server().url), names)

@@ -5,7 +5,8 @@ import math
 from fractions import Fraction
 
 from baton.guides.schema.facts import Shape, values_of
-from baton.guides.terminals import either, literal
+from baton.guides.terminals import either
+from baton.text.tools.grammar import literal
 
 WHOLE_DIGITS = 20  # as many as a 64-bit integer has; more where a bound needs them
 DECIMALS = 17  # as many as tell doubles apart
@@ -96,7 +97,7 @@ class Numbers:
 
     def _units(self, bound: int | float, exclusive: bool) -> int:
         """The lowest that a lower bound allows. A reader may round to a double, so that too must pass the bound."""
-        units = Fraction(str(bound)) * 10**self._places
+        units: Fraction = Fraction(str(bound)) * 10**self._places
         if not exclusive:
             return math.ceil(units)
         if self._places and abs(bound) < _BEYOND_EXPONENTS:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection
 
 from baton.guides.quoting import JSON, PYTHON_DOUBLE, PYTHON_SINGLE, RAW, Quoting
 from baton.guides.schema.rules import Brackets, Rules
-from baton.guides.terminals import ANY_TEXT, either, literal, without
-from baton.text.tools.notation import BARE_OPENINGS, BARE_SCALARS, Notation
+from baton.guides.terminals import either
+from baton.text.tools.grammar import ANY_TEXT, literal, without
+from baton.text.tools.notation import BARE_OPENINGS, BARE_SCALARS, INDENT, Notation
 
 Content = Callable[[Quoting], str]  # the terminal for what stands between the quotes
 
-# So little whitespace that a model cannot get stuck writing it.
-_SPACE, _INDENT = " ?", r"( |\n[ \t]{0,64})?"
+_SPACE = " ?"
 _UNLISTED_KEY = r"/([A-Za-z0-9_.$@\/-]|[^\x00-\x7f])+/"
 
 
@@ -19,7 +19,7 @@ class Spelling:
     def __init__(self, notation: Notation, rules: Rules) -> None:
         self.notation, self._rules = notation, rules
         self._quotings = (PYTHON_DOUBLE, PYTHON_SINGLE) if notation.style == "python" else (JSON,)
-        inside = _INDENT if notation.indented else ""
+        inside = INDENT if notation.indented else ""
         comma = f"/,{inside or _SPACE}/"
         self.array, self.object = (Brackets(f"/\\{a}{inside}/", comma, f"/{inside}\\{b}/") for a, b in ("[]", "{}"))
         self.colon = f"/:{_SPACE}/"

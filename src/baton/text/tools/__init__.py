@@ -3,16 +3,16 @@
 For one chat request:
 
     use = ToolUse.from_request(tools, tool_choice, parallel_tool_calls)
-    messages, template_tools = prepare_chat(template, messages, use)
-    prompt = ...  # the template, rendered with those two
-    plan = plan_reply(tokenizer, template, prompt, use, answer)
+    prompt = ...  # the template, rendered with the first of `histories` and of `tool_lists` that it takes
+    plan = plan_reply(tokenizer, habits, thinking, use, answer)
 
 Then `plan.guide` goes in the request, and each choice's text goes through its own `plan.parser()`.
 """
 
+from baton.text.tools.habits import Habits
+from baton.text.tools.history import histories, tool_lists
 from baton.text.tools.parser import CallArguments, CallStarted, Content, Delta, Reasoning, ReplyParser
 from baton.text.tools.plan import ReplyPlan, plan_reply
-from baton.text.tools.prompt import prepare_chat
 from baton.text.tools.use import ToolUse
 
 __all__ = [
@@ -20,10 +20,12 @@ __all__ = [
     "CallStarted",
     "Content",
     "Delta",
+    "Habits",
     "Reasoning",
     "ReplyParser",
     "ReplyPlan",
     "ToolUse",
+    "histories",
     "plan_reply",
-    "prepare_chat",
+    "tool_lists",
 ]

@@ -1,5 +1,6 @@
 """How a format spells a call's arguments. The front end describes it, and an engine makes the grammar from it."""
 
+import json
 from typing import Any, Literal
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import Struct
 from baton.request.generation import GuideSource
 
 CUSTOM_ARGUMENT = "input"  # a model sees a custom tool as a function with this one string
+INDENT = r"( |\n[ \t]{0,64})?"  # so little whitespace that a model cannot get stuck writing it
 # Where a string has no quotes and may also be of one of these kinds, text that begins so is of that kind.
 BARE_SCALARS = {
     "null": "null|None",
@@ -57,7 +59,7 @@ class Arguments(Struct, frozen=True, kw_only=True, omit_defaults=True):
     text: GuideSource | None = None  # instead of a schema: the regex or grammar of a custom tool's input
 
     def source(self) -> GuideSource:
-        return GuideSource("arguments", msgspec.json.encode(self).decode())
+        return GuideSource("arguments", json.dumps(msgspec.to_builtins(self), separators=(",", ":")))
 
 
 def kinds_of(parameters: Any, key: str | None) -> frozenset[str]:

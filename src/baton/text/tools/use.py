@@ -2,45 +2,69 @@
 
 import json
 import re
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from baton.request.errors import InvalidRequest
+from baton.request.generation import GuideSource
+from baton.text.tools.notation import CUSTOM_ARGUMENT, Arguments, Notation
 
-MAX_TOOLS = 128
-_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+MAX_TOOLS = 1024
+NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:/-"
+_NAME = re.compile(f"[{re.escape(NAME_CHARACTERS)}]{{1,128}}")
 # With any of these, `properties` is not the whole list of an object's keys.
-_OPENS_OBJECT = frozenset(
-    {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
+_OPENS_OBJECT = (
+    *("additionalProperties", "unevaluatedProperties", "patternProperties", "minProperties", "$ref"),
+    *("allOf", "anyOf", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"),
 )
+_ANY_INPUT = GuideSource("regex", "(?s:.*)")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    shown: dict[str, Any]  # for the chat template: a function as the client sent it, and a custom tool as a function
+    schema: Any
+    strict: bool = False
+    text: GuideSource | None = None  # what a custom tool's input must match
+
+    @property
+    def custom(self) -> bool:
+        return self.text is not None
+
+    def guide(self, notation: Notation) -> GuideSource:
+        schema = None if self.custom else self.schema
+        return Arguments(tool=self.name, notation=notation, schema=schema, strict=self.strict, text=self.text).source()
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    tools: list[dict[str, Any]]  # as the client sent them, which is how chat templates want them
+    shown: list[dict[str, Any]]  # every tool, for the chat template
     mode: Literal["none", "auto", "required"]
-    schemas: dict[str, str]  # for each tool that may be called, the JSON Schema of its arguments
+    tools: dict[str, Tool]  # those that may be called
     parallel: bool
 
     @classmethod
     def from_request(
-        cls, tools: Sequence[Any] | None, tool_choice: Any = None, parallel: bool | None = None
+        cls, given: Sequence[Any] | None, tool_choice: Any = None, parallel: bool | None = None
     ) -> "ToolUse | None":
         """Takes the three fields as plain JSON values. None means that the request has no tools."""
-        if not tools:
+        if not given:
             if tool_choice not in (None, "none", "auto"):
                 raise InvalidRequest("tool_choice asks for a call, but the request has no tools", "tool_choice")
             return None
-        if len(tools) > MAX_TOOLS:
-            raise InvalidRequest(f"tools has {len(tools)} entries, and the limit is {MAX_TOOLS}", "tools")
+        if len(given) > MAX_TOOLS:
+            raise InvalidRequest(f"tools has {len(given)} entries, and the limit is {MAX_TOOLS}", "tools")
 
-        schemas: dict[str, str] = {}
-        for index, tool in enumerate(tools):
-            name = _name_of(tool, f"tools[{index}]")
-            if name in schemas:
-                raise InvalidRequest(f"two tools are named {name!r}", f"tools[{index}].function.name")
-            schemas[name] = _arguments_schema(tool["function"], f"tools[{index}].function.parameters")
+        tools: dict[str, Tool] = {}
+        for index, tool in enumerate(given):
+            kind, name = _kind_and_name(tool, f"tools[{index}]")
+            if name in tools:
+                raise InvalidRequest(f"two tools are named {name!r}", f"tools[{index}].{kind}.name")
+            tools[name] = (_custom if kind == "custom" else _function)(tool, f"tools[{index}].{kind}")
+        shown = [tool.shown for tool in tools.values()]
 
         match tool_choice:
             case None | "auto":
@@ -48,43 +72,64 @@ class ToolUse:
             case "none" | "required":
                 mode = tool_choice
             case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required", "tools": [_, *_] as chosen}}:
-                mode, schemas = tool_choice["allowed_tools"]["mode"], _only(chosen, schemas)
-            case {"function": _}:
-                mode, schemas, parallel = "required", _only([tool_choice], schemas), False
+                mode, tools = tool_choice["allowed_tools"]["mode"], _only(chosen, tools)
+            case {"function": _} | {"custom": _}:
+                mode, tools, parallel = "required", _only([tool_choice], tools), False
             case _:
                 forms = '"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
                 raise InvalidRequest(f"tool_choice must be {forms}", "tool_choice")
-        return cls(list(tools), mode, schemas, parallel is not False)
+        return cls(shown, mode, tools, parallel is not False)
 
 
-def _name_of(tool: Any, param: str) -> str:
+def _kind_and_name(tool: Any, param: str) -> tuple[str, str]:
     if not isinstance(tool, dict):
         raise InvalidRequest(f"{param} must be an object", param)
-    if tool.get("type") not in (None, "function"):
-        raise InvalidRequest(f"{param}.type: only tools of type 'function' are supported", f"{param}.type")
-    function = tool.get("function")
-    name = function.get("name") if isinstance(function, dict) else None
+    if (kind := tool.get("type") or "function") not in ("function", "custom"):
+        raise InvalidRequest(f"{param}.type: only 'function' and 'custom' tools are supported", f"{param}.type")
+    name = tool[kind].get("name") if isinstance(tool.get(kind), dict) else None
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        message = f"{param}.function.name must be 1 to 128 letters, digits or characters of _.:/-"
-        raise InvalidRequest(message, f"{param}.function.name")
-    return name
+        message = f"{param}.{kind}.name must be 1 to 128 letters, digits or characters of _.:/-"
+        raise InvalidRequest(message, f"{param}.{kind}.name")
+    return kind, name
 
 
-def _only(chosen: Sequence[Any], schemas: dict[str, str]) -> dict[str, str]:
-    names = [_name_of(tool, "tool_choice") for tool in chosen]
+def _only(chosen: Sequence[Any], tools: dict[str, Tool]) -> dict[str, Tool]:
+    names = [_kind_and_name(tool, "tool_choice")[1] for tool in chosen]
     for name in names:
-        if name not in schemas:
+        if name not in tools:
             raise InvalidRequest(f"tool_choice names {name!r}, which is not in tools", "tool_choice")
-    return {name: schemas[name] for name in names}
+    return {name: tools[name] for name in names}
 
 
-def _arguments_schema(function: dict[str, Any], param: str) -> str:
-    """Arguments are an object, and a function gets no argument that it does not list unless its schema asks for it."""
-    parameters = function.get("parameters") or {"properties": {}}
-    if not isinstance(parameters, dict) or parameters.get("type", "object") not in ("object", ["object"]):
-        raise InvalidRequest(f"{param} must be the JSON Schema of an object", param)
-    schema = {**parameters, "type": "object", "title": function["name"]}  # errors name a schema by its title
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and _OPENS_OBJECT.isdisjoint(schema):
-        schema["additionalProperties"] = any(str(name) not in listed for name in required)
-    return json.dumps(schema)
+def _function(tool: dict[str, Any], param: str) -> Tool:
+    """A function gets no argument that it does not list, unless its schema asks for that."""
+    function = tool["function"]
+    schema, strict = function.get("parameters") or {"properties": {}}, function.get("strict") is True
+    if not isinstance(schema, dict) and schema is not True:
+        raise InvalidRequest(f"{param}.parameters must be the JSON Schema of an object", f"{param}.parameters")
+    if isinstance(schema, dict) and all(schema.get(keyword) is None for keyword in _OPENS_OBJECT):
+        listed, required = schema.get("properties"), schema.get("required") or []
+        if isinstance(listed, dict) and isinstance(required, list):
+            schema = {**schema, "additionalProperties": any(str(name) not in listed for name in required)}
+    return Tool(function["name"], tool, schema, strict)
+
+
+def _custom(tool: dict[str, Any], param: str) -> Tool:
+    custom = tool["custom"]
+    about = "The tool's whole input, as plain text."
+    match custom.get("format"):
+        case None | {"type": "text"}:
+            text = _ANY_INPUT
+        case {"grammar": {"syntax": "lark" | "regex" as syntax, "definition": str(definition)}} | {
+            "syntax": "lark" | "regex" as syntax,
+            "definition": str(definition),
+        }:
+            text = GuideSource("grammar" if syntax == "lark" else "regex", definition.removeprefix("\ufeff"))
+            about += f" It must match this {'Lark grammar' if syntax == 'lark' else 'regex'}:\n{text.text}"
+        case _:
+            form = json.dumps({"type": "grammar", "grammar": {"syntax": "lark or regex", "definition": "..."}})
+            raise InvalidRequest(f'{param}.format must be {{"type": "text"}} or {form}', f"{param}.format")
+    properties = {CUSTOM_ARGUMENT: {"type": "string", "description": about}}
+    schema = {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]}
+    function = {"name": custom["name"], "description": custom.get("description") or "", "parameters": schema}
+    return Tool(custom["name"], {"type": "function", "function": function}, schema, strict=True, text=text)
