@@ -89,13 +89,18 @@ static constexpr size_t prepared_bytes(Format format, int groups) {
   return (groups + kSlab - 1) / kSlab * kSlab * (has_whole_bytes(format) ? 80 : 48);
 }
 
-constexpr int kProductRows = 2 * kLanes, kProductTokens = 96;
+constexpr int kProductTokens = 96;
 
 // out[token][row] = prepared[first_token + token] . weights[row] + bias[row] + residual[token][row]
+//
+// For two panels, one from each half of the matrix, so that a thread which runs tasks in order reads two long
+// streams. A core that follows two reads memory faster than one that follows one: by 10% on Zen 3, 25% on Zen 2.
 struct ProductTask {
   Format format;
-  int groups, rows, tokens;  // at most kProductRows and kProductTokens
-  const char* panels;
+  int groups, rows;        // of the whole matrix
+  int panels, tokens;      // 1 or 2, and at most kProductTokens
+  const char* weights[2];  // both are the same if there is one panel
+  int first_rows[2];
   Prepared prepared;
   int first_token;
   const float* bias;      // or null

@@ -9,18 +9,18 @@ namespace {
 
 int divide_up(int a, int b) { return (a + b - 1) / b; }
 
-// How a part's product is cut into tasks: blocks of tokens, by runs of rows.
+// How a part's product is cut into tasks: blocks of tokens, by pairs of panels.
 struct Cuts {
-  Cuts(const Panels& part, int tokens) : row_runs(divide_up(part.rows, kProductRows)) {
+  Cuts(const Panels& part, int tokens) : pairs(divide_up(part.count(), 2)) {
     // A block of floats stays in a core's second-level cache while every panel passes over it. Rounded
     // activations are read slowly enough to come from the third, and more of them share a slab's decoding.
     const int fitting = (192 << 10) / prepared_bytes(part.format, part.groups);
     const int most = is_float(part.format) ? std::clamp(fitting / 12 * 12, 24, kProductTokens) : kProductTokens;
     block = divide_up(divide_up(tokens, divide_up(tokens, most)), 12) * 12;  // 12 divides by every kernel's tokens
-    tasks = divide_up(tokens, block) * row_runs;
+    tasks = divide_up(tokens, block) * pairs;
   }
 
-  int row_runs, block, tasks;
+  int pairs, block, tasks;
 };
 
 // One part of one product. Its tokens and tasks are numbered on from those of the pieces before it.
@@ -58,17 +58,20 @@ void run_task(const MatrixKernels& kernels, const Piece& piece, char* memory, in
   const Panels& part = *piece.part;
   const Product& product = *piece.product;
   const Cuts& cuts = piece.cuts;
-  const int token = task / cuts.row_runs * cuts.block, row = task % cuts.row_runs * kProductRows;
-  const size_t stride = product.matrix->rows(), at = token * stride + piece.first_row + row;
+  const int token = task / cuts.pairs * cuts.block, first = task % cuts.pairs;
+  const int second = first + cuts.pairs < part.count() ? first + cuts.pairs : first;
+  const size_t stride = product.matrix->rows(), at = token * stride + piece.first_row;
   kernels.multiply({
       .format = part.format,
       .groups = part.groups,
-      .rows = std::min(kProductRows, part.rows - row),
+      .rows = part.rows,
+      .panels = second == first ? 1 : 2,
       .tokens = std::min(cuts.block, product.tokens - token),
-      .panels = part.panel(row / kLanes),
+      .weights = {part.panel(first), part.panel(second)},
+      .first_rows = {first * kLanes, second * kLanes},
       .prepared = {memory + piece.offset, product.tokens},
       .first_token = token,
-      .bias = piece.bias ? piece.bias + row : nullptr,
+      .bias = piece.bias,
       .residual = product.residual ? product.residual + at : nullptr,
       .out = product.out + at,
       .stride = stride,

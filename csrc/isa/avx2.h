@@ -58,8 +58,8 @@ inline Ints look_up(const uint8_t (&table)[16], Ints indexes) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), __m256i(indexes)));
 }
 
-inline Ints dot_pairs(Ints sum, Ints weights, const int16_t* x) {
-  return in_order(sum + Ints(_mm256_madd_epi16(__m256i(weights), repeat_four_bytes(x))));
+inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return in_order(sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 
 // A lane keeps two sums of 16 bits, which may wrap on the way.

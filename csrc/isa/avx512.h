@@ -72,8 +72,8 @@ inline Ints look_up(const uint8_t (&table)[16], Ints indexes) {
   return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), __m512i(indexes)));
 }
 
-inline Ints dot_pairs(Ints sum, Ints weights, const int16_t* x) {
-  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(weights), repeat_four_bytes(x)));
+inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }
 
 inline Ints dot_quads(Ints sum, Ints weights, const int8_t* x) {

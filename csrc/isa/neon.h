@@ -49,8 +49,8 @@ inline Ints look_up(const uint8_t (&table)[16], Ints indexes) {
   return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(indexes)));
 }
 
-inline Ints dot_pairs(Ints sum, Ints weights, const int16_t* x) {
-  return vmlal_n_s16(vmlal_n_s16(sum, vmovn_s32(weights), x[0]), vshrn_n_s32(weights, 16), x[1]);
+inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return vmlal_s16(vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b)), vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
 }
 
 inline Ints dot_quads(Ints sum, Ints weights, const int8_t* x) {

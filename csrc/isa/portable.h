@@ -89,9 +89,10 @@ inline Ints look_up(const uint8_t (&table)[16], Ints indexes) {
   return indexes;
 }
 
-// sum + weights . x[0..2), in each lane, whose two halves are weights from 0 to 255.
-inline Ints dot_pairs(Ints sum, Ints weights, const int16_t* x) {
-  return sum + (weights & 0xffff) * x[0] + (weights >> 16) * x[1];
+// sum + a . b, in each lane, whose two halves are int16.
+inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  const auto low = [](Ints x) { return ((x & 0xffff) ^ 0x8000) - 0x8000; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
 }
 
 // sum + weights . x[0..4), in each lane, whose four bytes are weights.

@@ -8,11 +8,14 @@
 namespace baton {
 namespace {
 
+using Shorts = uint16_t __attribute__((vector_size(sizeof(Ints))));
+
 // What a format asks of the kernel that multiplies it. Formats that agree on it share the kernel for prompts.
 struct Sums {
-  bool pairs;   // the activations are stored in 16 bits, and the weights are widened to meet them
-  int runs;     // scales in a group
-  bool starts;  // there is an offset, whose share is where each integer sum starts
+  bool pairs;    // the activations are stored in 16 bits, and the weights are widened to meet them
+  bool crossed;  // the pairs have bits to spare, so a tile can add them before it multiplies
+  int runs;      // scales in a group
+  bool starts;   // there is an offset, whose share is where each integer sum starts
   bool mins;
 };
 
@@ -36,6 +39,7 @@ constexpr int offset_of(Format format) {
 
 constexpr Sums sums_of(Format format) {
   return {.pairs = has_pairs(format),
+          .crossed = has_pairs(format) && !has_words(format),
           .runs = format == Format::kQ6K ? 2 : 1,
           .starts = offset_of(format) && !has_signed_bytes(format),
           .mins = format == Format::kInt8Zeros || format == Format::kInt4 || format == Format::kQ4K ||
@@ -46,7 +50,7 @@ constexpr Sums sums_of(Format format) {
 constexpr uint8_t kIq4Levels[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 constexpr uint8_t kMxfp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-// Every method gives register `i` of the 16 lanes, for group `g` of the slab.
+// Every method gives register `i` of the 16 lanes, for group `g` of the slab, which lies at `group`.
 template <Format kFormat>
 class Slab {
  public:
@@ -77,8 +81,8 @@ class Slab {
   INLINE const char* group(int g) const { return data_ + header_bytes(kFormat) + g * group_bytes(kFormat); }
 
   // The bytes of columns 4q to 4q + 3.
-  INLINE Ints quad(int g, int q, int i) const {
-    const auto word = [&](int index) { return read<Bits>(group(g) + (index * kLanes + i * kWidth) * 4); };
+  static INLINE Ints quad(const char* group, int q, int i) {
+    const auto word = [&](int index) { return read<Bits>(group + (index * kLanes + i * kWidth) * 4); };
     constexpr int kBits = layout_of(kFormat).bits;
     if constexpr (kBits == 8) {
       return Ints(word(q));
@@ -97,17 +101,16 @@ class Slab {
   }
 
   // What meets the activations' next four bytes: a quad, or else its even and then its odd columns.
-  INLINE Ints weights(int g, int step, int i) const {
+  static INLINE Ints weights(const char* group, int step, int i) {
     if constexpr (kSums.pairs) {
-      using Shorts = uint16_t __attribute__((vector_size(sizeof(Ints))));
-      const Shorts both = Shorts(quad(g, step / 2, i));
+      const Shorts both = Shorts(quad(group, step / 2, i));
       return Ints(step % 2 ? both >> 8 : both & 255);
     }
-    return has_signed_bytes(kFormat) ? Ints(Bits(quad(g, step, i)) ^ 0x80808080) : quad(g, step, i);
+    return has_signed_bytes(kFormat) ? Ints(Bits(quad(group, step, i)) ^ 0x80808080) : quad(group, step, i);
   }
 
-  INLINE Floats scale(int g, int run, int i) const {
-    const char* after = group(g) + value_bytes(kFormat);
+  INLINE Floats scale(const char* group, int g, int run, int i) const {
+    const char* after = group + value_bytes(kFormat);
     if constexpr (kSixBitScales) {
       return factors_[0][i] * to_floats(bytes(small_, g, i));
     } else if constexpr (header_bytes(kFormat) > 0) {
@@ -119,13 +122,13 @@ class Slab {
     }
   }
 
-  INLINE Floats min(int g, int i) const {
+  INLINE Floats min(const char* group, int g, int i) const {
     constexpr float kOffset = offset_of(kFormat);
     if constexpr (kSixBitScales) {
       const Floats stored = factors_[1][i] * to_floats(bytes(small_, kSlab + g, i));
-      return kOffset ? stored + kOffset * scale(g, 0, i) : stored;
+      return kOffset ? stored + kOffset * scale(group, g, 0, i) : stored;
     } else {
-      return scale(g, 0, i) * (kOffset - halves(group(g) + value_bytes(kFormat), 1, i));
+      return scale(group, g, 0, i) * (kOffset - halves(group + value_bytes(kFormat), 1, i));
     }
   }
 
@@ -153,10 +156,10 @@ void expand_integers(const char* panel, int groups, int lane, float* out) {
     const Slab<kFormat> slab(panel);
     for (int g = 0; g < least(kSlab, groups - first); g++) {
       float min = 0;
-      if constexpr (kSums.mins) min = slab.min(g, i)[at];
+      if constexpr (kSums.mins) min = slab.min(slab.group(g), g, i)[at];
       for (int q = 0; q < kGroup / 4; q++) {
-        const float scale = slab.scale(g, q * kSums.runs / 8, i)[at];
-        const uint32_t quad = slab.quad(g, q, i)[at];
+        const float scale = slab.scale(slab.group(g), g, q * kSums.runs / 8, i)[at];
+        const uint32_t quad = slab.quad(slab.group(g), q, i)[at];
         for (int c = 0; c < 4; c++) *out++ = scale * (int(quad >> 8 * c & 255) - offset_of(kFormat)) + min;
       }
     }

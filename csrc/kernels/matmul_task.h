@@ -6,24 +6,28 @@
 namespace baton {
 namespace {
 
-// With few tokens, a task's two panels are read side by side, a group from each in turn. A core that follows two
-// streams reads memory faster than one that follows one: by 10% on Zen 3, and by 25% on Zen 2, where asking
-// for lines further ahead than this also loses.
+// How far ahead of itself a stream of weights asks for lines. Zen 2 loses a fifth at twice this.
 constexpr size_t kAhead = 768;
 
-// Asks for the `kBytes` that lie ahead of `offset` in a panel, or past its end, in the next task's panel.
-template <size_t kBytes>
-INLINE void prefetch_ahead(const char* panel, size_t panel_size, size_t offset) {
-  const char* at = panel + offset + kAhead + (offset + kAhead < panel_size ? 0 : panel_size);
-  UNROLLED for (size_t line = 0; line < kBytes; line += 64) __builtin_prefetch(at + line);
+// Where a thread that takes one panel at a time is likely to go after this one.
+INLINE const char* panel_after(const ProductTask& task, int panel) {
+  return panel + 1 < task.panels ? task.weights[1] : task.weights[0] + panel_bytes(task.format, task.groups);
 }
 
 INLINE void write_out(const ProductTask& task, int token, int panel, Lanes result) {
-  const int row = panel * kLanes, lanes = task.rows - row;
+  const int row = task.first_rows[panel], lanes = task.rows - row;
   const size_t at = token * task.stride + row;
   if (task.bias) result = result + load(task.bias + row, lanes);
   if (task.residual) result = result + load(task.residual + at, lanes);
   store(task.out + at, result, lanes);
+}
+
+// `sums` is [panels][tokens][16]. A panel that the task lacks is left out.
+__attribute__((noinline)) void write_panels(const ProductTask& task, int first_token, int tokens, int first_panel,
+                                            int panels, const float* sums) {
+  for (int panel = first_panel; panel < least(first_panel + panels, task.panels); panel++) {
+    for (int t = 0; t < tokens; t++, sums += kLanes) write_out(task, first_token + t, panel, load(sums));
+  }
 }
 
 }  // namespace
