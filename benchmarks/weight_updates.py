@@ -1,6 +1,6 @@
 """Bytes and seconds of a sparse weight update beside a full one, after real optimizer steps.
 
-    python benchmarks/weight_updates.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--lr 1e-6]
+    python -m benchmarks.weight_updates [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--lr 1e-6]
 
 The trainer keeps float32 weights and sends them as bfloat16. Each step's weights go to one server in full and to
 another as changes, and the two must then have the same fingerprint. Needs torch and transformers.

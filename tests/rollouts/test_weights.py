@@ -3,6 +3,7 @@
 import contextlib
 import re
 import runpy
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +91,7 @@ def test_wrong_names_and_shapes_are_refused_before_any_upload(server):
     assert engines.bytes_sent == 0
 
 
-def test_names_from_real_wrappers_are_understood(server, tmp_path):
+def test_names_from_real_wrappers_are_understood(server, tmp_path, monkeypatch):
     from peft import LoraConfig, get_peft_model
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -99,6 +100,7 @@ def test_names_from_real_wrappers_are_understood(server, tmp_path):
     right = scores(server)
     model.model.layers[1] = checkpoint_wrapper(model.model.layers[1])
     peft = get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
     with contextlib.ExitStack() as stack:
         stack.callback(torch.distributed.destroy_process_group)

@@ -158,7 +158,7 @@ class LedgerServer:
                 raise Conflict("the request was cancelled")
             case m.Greet():
                 return self._greet(peer, request)
-            case m.Join():
+            case m.JoinLedger():
                 return self._join(peer, request)
         return None
 
@@ -171,7 +171,7 @@ class LedgerServer:
         self._ledger.greet(peer, greet.client, greet.leases)
         return m.Greeted(self._epoch, self._journal is not None, self._ledger.space.new_blocks(0))
 
-    def _join(self, peer: Peer, join: m.Join) -> m.Greeted:
+    def _join(self, peer: Peer, join: m.JoinLedger) -> m.Greeted:
         if join.epoch not in (0, self._epoch):
             raise SetupError(f"the folder {join.unit} belongs to another queue than the ledger.sqlite beside it")
         for former in [other for other, unit in self._units.items() if unit == join.unit]:

@@ -208,7 +208,7 @@ class Greet(QueueMessage, frozen=True):
     mark: int  # the latest that it was told
 
 
-class Join(QueueMessage, frozen=True):
+class JoinLedger(QueueMessage, frozen=True):
     """From a unit: `Greeted`. The ledger then sends `Drop` on this connection."""
 
     unit: str
@@ -303,7 +303,7 @@ class QueueStatus(QueueMessage, frozen=True):
 
 # Every message travels as (number, message), and a reply carries its request's number.
 ClientRequest = Reserve | Restore | Commit | Take | Acknowledge | ReleaseHold | Locate | Clear | Pin | ListTokens
-LedgerRequest = ClientRequest | GetQueueStatus | StopWaiting | Greet | Join | Dropped
+LedgerRequest = ClientRequest | GetQueueStatus | StopWaiting | Greet | JoinLedger | Dropped
 QueueReply = (
     Confirmed | Declined | Greeted | SpanData | RoomReserved | RowsStored | Located | Pinned | PutTokens | QueueStatus
 )

@@ -7,7 +7,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
@@ -22,6 +22,7 @@ from baton.rollouts.together import gather_or_cancel
 __all__ = ["rollout_func"]
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # Spelled out, so that the server's own defaults play no part.
@@ -155,7 +156,7 @@ class _TrlRollouts(TrainerCallback):
         # A step leaves most 16-bit weights as they are, and hardly any of 32 bits.
         return self.engines.update_weights(state, sparse=max(state.values(), key=lambda t: t.numel()).itemsize == 2)
 
-    def _together(self, work: Callable[[], Any]) -> Any:
+    def _together(self, work: Callable[[], T]) -> T:
         """Raises in all processes if it does in one, so that none is left waiting for the others."""
         result, problem = None, None
         try:
@@ -164,7 +165,7 @@ class _TrlRollouts(TrainerCallback):
             problem = error.to_problem()
         if problems := [each for each in gather_object([problem]) if each]:
             raise problems[0].to_error()
-        return result
+        return cast(T, result)
 
     async def _complete(self, bodies: list[dict[str, Any]]) -> list[Any]:
         async def complete(body: dict[str, Any]) -> Any:

@@ -34,7 +34,7 @@ def run_unit(config: UnitConfig, context: Context) -> None:
         while not context.stopping:
             with transport.connect(config.ledger, tuple[int, m.Greeted | m.Declined | m.Drop]) as ledger:
                 name = context.name if config.data else clients.address
-                ledger.post([(0, m.Join(name, clients.address, store.epoch, store.spans()))])
+                ledger.post([(0, m.JoinLedger(name, clients.address, store.epoch, store.spans()))])
                 try:
                     _serve(store, clients, ledger, context)
                 except PeerLost as error:
