@@ -4,13 +4,16 @@ BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CPP := $(shell find csrc tests/native benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve demo test lint format native-checks
+.PHONY: serve demo quick test lint format native-checks
 
 serve: .venv/base
 	$(BIN)/baton serve $(MODEL) --quantize int8 $(ARGS)
 
 demo: .venv/base
 	$(BIN)/python examples/failover_demo.py $(MODEL)
+
+quick: .venv/dev
+	$(BIN)/pytest -m quick $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest $(ARGS)
