@@ -1,6 +1,6 @@
 import pytest
 
-from baton.api.keys import Key, digest
+from baton.api.keys import ApiKey, digest
 from baton.api.openai import llm_endpoints
 from baton.frontend import Frontends
 from tests.api.harness import serving, thinker
@@ -24,6 +24,6 @@ def router():
 @pytest.fixture(scope="package")
 def site(router):
     """Serves `router`, for the keys "none" and "other"."""
-    keys = tuple(Key(digest(name), name, name) for name in ("none", "other"))
+    keys = tuple(ApiKey(digest(name), name, name) for name in ("none", "other"))
     with serving(llm_endpoints(Frontends(router)), keys=keys) as site:
         yield site

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from baton.cli.bench_report import Outcome, summarize
-from baton.cli.client import Reply
+from baton.cli.client import TimedReply
 from baton.cli.commands import build
 from baton.request.errors import BatonError
 from tests.cli.foreign import DONE, Refuse, delta, event, foreign_server
@@ -48,8 +48,8 @@ def test_its_counts_are_the_servers_own(bench):
 
 
 def test_the_figures_of_known_times():
-    quick = Reply(sent=0, arrivals=[0.1, 0.11, 0.12], ended=0.12)
-    slow = Reply(sent=1, arrivals=[1.3, 1.34], ended=1.34)
+    quick = TimedReply(sent=0, arrivals=[0.1, 0.11, 0.12], ended=0.12)
+    slow = TimedReply(sent=1, arrivals=[1.3, 1.34], ended=1.34)
     quick.usage.completion_tokens, slow.usage.completion_tokens = 3, 5  # the slow one's chunks hold several tokens
     report = summarize(Outcome([quick, slow], Counter(lost=2), seconds=2))
     assert (report["output_tokens_per_second"], report["requests_per_second"], report["failed"]) == (4, 1, 2)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.api.keys import Key, digest
+from baton.api.keys import ApiKey, digest
 from baton.cli import serve
 from baton.cli.commands import build
 from baton.cli.options import HttpFlags
@@ -60,10 +60,10 @@ def test_version_1_is_read(read):
     assert (coder.name, coder.source) == ("coder-1.5", "HuggingFaceTB/SmolLM2-360M-Instruct")
     assert (coder.engine.quantize, coder.flags.engines, coder.stays, coder.idle_seconds) == ("int4", 2, False, 90)
     assert got.keys == (
-        Key(digest("first secret"), "key-1"),
-        Key(digest("second"), "key-2"),
-        Key(digest("alice's secret"), "alice", "alice", frozenset({"chat"}), 4, 100_000),
-        Key(digest("robot"), "ci", "machines"),
+        ApiKey(digest("first secret"), "key-1"),
+        ApiKey(digest("second"), "key-2"),
+        ApiKey(digest("alice's secret"), "alice", "alice", frozenset({"chat"}), 4, 100_000),
+        ApiKey(digest("robot"), "ci", "machines"),
     )
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from baton.api.allowances import Allowances
-from baton.api.keys import Key
+from baton.api.keys import ApiKey
 from tests.support.models import write_tiny_llama
 from tests.support.servers import running
 
@@ -107,7 +107,7 @@ def test_tokens_a_minute_are_counted_across_api_workers(server):
 
 
 def test_retry_after_is_when_the_key_works_again():
-    now, thrifty = [0.0], Key(b"", "thrifty", tokens_per_minute=600)
+    now, thrifty = [0.0], ApiKey(b"", "thrifty", tokens_per_minute=600)
     allowances = Allowances(lambda: now[0])
     now[0] = 3600  # an idle hour saves up no more than a minute's worth
     assert allowances.admit(1, thrifty) is None

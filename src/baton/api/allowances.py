@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 
 from msgspec import Struct
 
-from baton.api.keys import Key
+from baton.api.keys import ApiKey
 
 
 class OverLimit(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Allowances:
         self._open: defaultdict[str, set[Hashable]] = defaultdict(set)
         self._used: dict[str, tuple[float, float]] = {}  # tokens that had not come back, and when
 
-    def admit(self, call: Hashable, key: Key) -> OverLimit | None:
+    def admit(self, call: Hashable, key: ApiKey) -> OverLimit | None:
         if (limit := key.tokens_per_minute) and (used := self._used_now(key.name, limit)) >= limit:
             seconds = math.floor(60 * (used - limit) / limit) + 1
             message = f"The key `{key.name}` is past its limit of {limit} tokens a minute. Try again in {seconds} s."
@@ -37,7 +37,7 @@ class Allowances:
         self._open[key.name].add(call)
         return None
 
-    def settle(self, call: Hashable, key: Key, tokens: int) -> None:
+    def settle(self, call: Hashable, key: ApiKey, tokens: int) -> None:
         self._open[key.name].discard(call)
         if key.tokens_per_minute:
             self._used[key.name] = self._used_now(key.name, key.tokens_per_minute) + tokens, self._clock()

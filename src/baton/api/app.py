@@ -18,7 +18,7 @@ from baton.api.catalog import Catalog
 from baton.api.endpoint import Call, Endpoint
 from baton.api.exchange import Exchange
 from baton.api.keyring import Keyring
-from baton.api.keys import ANYONE, Key, digest, find_key
+from baton.api.keys import ANYONE, ApiKey, digest, find_key
 from baton.api.logs import log_request, spent_fields
 from baton.api.metrics import count_call
 from baton.api.openapi import openapi_endpoint
@@ -63,7 +63,7 @@ class _App:
     ) -> None:
         self._routes = [(compile_path(endpoint.path)[0], endpoint) for endpoint in endpoints]
         self._settings, self._keyring, self._catalog = settings, keyring, catalog
-        self._cluster_keys = [Key(digest(settings.cluster_key))] if settings.cluster_key else []
+        self._cluster_keys = [ApiKey(digest(settings.cluster_key))] if settings.cluster_key else []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
@@ -120,7 +120,7 @@ class _App:
         hint = f"Did you mean {meant[0]}?" if meant else "/openapi.json lists what this server supports."
         raise NotFound(f"There is no route {path[:200]}. {hint}")
 
-    def _authorize(self, endpoint: Endpoint, headers: Headers) -> Key:
+    def _authorize(self, endpoint: Endpoint, headers: Headers) -> ApiKey:
         if endpoint.access == "cluster":
             return find_key(headers, self._cluster_keys, "cluster key")
         if endpoint.access == "api" and self._keyring.required:

@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from baton.api.body import convert, parse_json
 from baton.api.catalog import Catalog
-from baton.api.keys import ANYONE, Key
+from baton.api.keys import ANYONE, ApiKey
 from baton.api.responses import error_reply
 from baton.request.errors import BatonError
 
@@ -40,7 +40,7 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)  # added to the response, also to an error
     log: dict[str, str | int | float] = field(default_factory=dict)  # added to the log line; never users' text
     number: int = field(default_factory=itertools.count().__next__)  # unlike `id`, no client chooses it
-    key: Key = ANYONE
+    key: ApiKey = ANYONE
     catalog: Catalog = field(default_factory=Catalog)
     spent: Spent | None = None  # read once, when the call has ended: for the log, metrics and the key's token limit
     _parsed: dict[str, Any] = field(default_factory=dict, init=False)

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from baton.request.errors import Unauthorized
 
 
-class Key(Struct, frozen=True):
+class ApiKey(Struct, frozen=True):
     """Only the secret's digest is kept, so no log or message can show the secret."""
 
     digest: bytes
@@ -25,14 +25,14 @@ class Key(Struct, frozen=True):
         return bool(self.max_requests or self.tokens_per_minute)
 
 
-ANYONE = Key(b"")  # on a route or a server that asks for no key
+ANYONE = ApiKey(b"")  # on a route or a server that asks for no key
 
 
 def digest(secret: str) -> bytes:
     return hashlib.sha256(secret.strip().encode(errors="surrogateescape")).digest()
 
 
-def find_key(headers: Headers, keys: Sequence[Key], kind: str) -> Key:
+def find_key(headers: Headers, keys: Sequence[ApiKey], kind: str) -> ApiKey:
     """Anthropic's clients send `x-api-key`, and some send a placeholder in one header and the key in the other."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     sent = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

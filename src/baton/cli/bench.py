@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from baton.cli.bench_report import Outcome, print_table, summarize
-from baton.cli.client import Client, Reply, ServerError
+from baton.cli.client import Client, ServerError, TimedReply
 from baton.cli.options import flag
 from baton.request.errors import SetupError
 
@@ -90,9 +90,9 @@ async def _run(client: Client, load: Load) -> Outcome:
         return _body(load, " ".join(shared + chance.choices(_WORDS, k=load.prompt_tokens - load.shared_tokens)))
 
     for _ in range(load.warmup):  # a fault here ends the command with its cause
-        await client.stream(path, new_body(), Reply())
+        await client.stream(path, new_body(), TimedReply())
     bodies = [new_body() for _ in range(load.requests)]
-    replies, errors = list[Reply](), Counter[str]()
+    replies, errors = list[TimedReply](), Counter[str]()
     room = asyncio.Semaphore(load.concurrency or load.requests)
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
@@ -103,7 +103,7 @@ async def _run(client: Client, load: Load) -> Outcome:
 
     async def send(body: dict[str, Any], due: float) -> None:
         # At a rate, the clock runs from when a request was due, or waiting for room would hide a slow server.
-        reply = Reply(sent=due) if load.rate else Reply()
+        reply = TimedReply(sent=due) if load.rate else TimedReply()
         try:
             await client.stream(path, body, reply)
             replies.append(reply)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from baton.cli.client import Reply, printable
+from baton.cli.client import TimedReply, printable
 
 _ROWS = {
     "first_token_ms": "first token",
@@ -19,7 +19,7 @@ _COLUMNS = ("mean", "p50", "p90", "p99", "max")
 
 
 class Outcome(NamedTuple):
-    replies: list[Reply]  # the complete ones
+    replies: list[TimedReply]  # the complete ones
     errors: Counter[str]
     seconds: float
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from baton.cli.chat_server import private_server
-from baton.cli.client import Client, Reply, ServerError, printable
+from baton.cli.client import Client, ServerError, TimedReply, printable
 from baton.cli.options import flag
 from baton.request.errors import SetupError
 
@@ -89,7 +89,7 @@ class _Conversation:
         """False if Ctrl-C stopped the reply, which is then kept as far as it came. An error changes nothing."""
         asked, turns, stopped = {"role": "user", "content": text}, self.turns, False
         while True:
-            reply = Reply()
+            reply = TimedReply()
             body = self._settings | {"messages": [*self._opening, *turns, asked]}
             try:
                 asyncio.run(self._client.stream("/v1/chat/completions", body, reply, self._show))
@@ -151,7 +151,7 @@ def _interact(conversation: _Conversation) -> None:
             return
 
 
-def _figures(reply: Reply, stopped: bool) -> Iterator[str]:
+def _figures(reply: TimedReply, stopped: bool) -> Iterator[str]:
     if stopped or reply.finish_reason == "length":
         yield "stopped" if stopped else "cut at the token limit"
     about = "about " if reply.usage.completion_tokens is None and reply.tokens else ""

@@ -59,7 +59,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """Filled as the stream arrives, so it also holds the start of one that was cut. Times are `perf_counter`'s."""
 
     sent: float = field(default_factory=time.perf_counter)
@@ -110,7 +110,7 @@ class Client:
         return names
 
     async def stream(
-        self, path: str, body: dict[str, Any], reply: Reply, show: Callable[[str, str], None] | None = None
+        self, path: str, body: dict[str, Any], reply: TimedReply, show: Callable[[str, str], None] | None = None
     ) -> None:
         """Fills `reply`. `show` gets each chunk's reasoning and text. Raises `ServerError`."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -150,7 +150,7 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
                 yield data
 
 
-def _take(data: bytes, reply: Reply) -> tuple[str, str]:
+def _take(data: bytes, reply: TimedReply) -> tuple[str, str]:
     """Add one event to `reply`, and return its reasoning and text."""
     try:
         chunk = _decode_chunk(data)

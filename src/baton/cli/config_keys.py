@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from baton.api.keys import Key, digest
+from baton.api.keys import ApiKey, digest
 from baton.cli.config_file import ConfigFile, nearest
 from baton.request.errors import SetupError
 
@@ -60,10 +60,10 @@ class KeySource:
             log.warning("%s has changes besides its keys, and those wait for the next start", config.path)
         log.info("read %s again: %d keys", config.path, len(self.keys))
 
-    def _read(self, secrets: Sequence[str], config: ConfigFile) -> tuple[Key, ...]:
+    def _read(self, secrets: Sequence[str], config: ConfigFile) -> tuple[ApiKey, ...]:
         digests = list(dict.fromkeys(digest(secret) for secret in secrets if secret))
         numbered = len(digests) > 1 or config.keys
-        keys = [Key(plain, f"key-{number}" if numbered else "") for number, plain in enumerate(digests, 1)]
+        keys = [ApiKey(plain, f"key-{number}" if numbered else "") for number, plain in enumerate(digests, 1)]
         seen = {mark: key.name for key in keys for mark in (key.name, key.digest)}
         for name, table in config.keys.items():
             key = self._named(name, table, config)
@@ -73,7 +73,7 @@ class KeySource:
             keys.append(key)
         return tuple(keys)
 
-    def _named(self, name: str, raw: object, config: ConfigFile) -> Key:
+    def _named(self, name: str, raw: object, config: ConfigFile) -> ApiKey:
         where = f"keys.{name}"
         raw = {"key": raw} if isinstance(raw, str) else raw
         table = KeyTable(**config.read_table(raw, inspect.signature(KeyTable).parameters.values(), where))
@@ -82,7 +82,7 @@ class KeySource:
             raise config.error(where, "a key or cache-group is named with up to 64 letters, digits, spaces and _.@+-")
         models = None if table.models is None else frozenset(self._model(m, where, config) for m in table.models)
         secret = _secret(table, where, config)
-        return Key(digest(secret), name, group, models, table.max_requests, table.tokens_per_minute)
+        return ApiKey(digest(secret), name, group, models, table.max_requests, table.tokens_per_minute)
 
     def _model(self, name: str, where: str, config: ConfigFile) -> str:
         if self._served is None or name in self._served:

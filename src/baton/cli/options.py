@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from baton.api.keys import Key
+from baton.api.keys import ApiKey
 from baton.api.settings import HttpSettings
 from baton.cli.config_file import ConfigFile
 from baton.cli.config_keys import KeySource
@@ -61,7 +61,7 @@ class HttpFlags:
         """The first, which is also the one that is sent to other servers."""
         return next(filter(None, self.api_keys or ()), None)
 
-    def settings(self, keys: tuple[Key, ...] | None = None) -> HttpSettings:
+    def settings(self, keys: tuple[ApiKey, ...] | None = None) -> HttpSettings:
         return HttpSettings(
             keys=KeySource(self.api_keys or (), ConfigFile()).keys if keys is None else keys,
             cluster_key=cluster_key(),

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from baton.api.allowances import Allowances
-from baton.api.keys import Key
+from baton.api.keys import ApiKey
 from baton.cli.config_keys import KeySource
 from baton.cli.serving.lineup import ServedModel
-from baton.cli.serving.messages import Admit, Admitted, Held, Hold, Join, LetGo, Settle, Standing, ToKeeper
+from baton.cli.serving.messages import Admit, Admitted, HoldModel, Join, LetGo, ModelHeld, Settle, Standing, ToKeeper
 from baton.cli.serving.residency import Residency
 from baton.request.errors import BatonError, SetupError
 from baton.wire import Listener, Lost, Peer
@@ -31,7 +31,7 @@ class Keeper:
         self._listener, self._keys = listener, keys
         self._residency = Residency[_Caller](supervisor, models, workers, max_weight_bytes, self._answer_hold)
         self._allowances = Allowances()
-        self._admitted: defaultdict[Peer, dict[int, Key]] = defaultdict(dict)
+        self._admitted: defaultdict[Peer, dict[int, ApiKey]] = defaultdict(dict)
         self._holding: defaultdict[Peer, set[int]] = defaultdict(set)
         self._answers: list[tuple[Peer, object]] = []
         self._reload_due = False
@@ -71,7 +71,7 @@ class Keeper:
             case Settle(call, key, tokens):
                 self._admitted[peer].pop(call, None)
                 self._allowances.settle((peer, call), key, tokens)
-            case Hold(call, model):
+            case HoldModel(call, model):
                 self._holding[peer].add(call)
                 self._residency.hold((peer, call), model)
             case LetGo(call):
@@ -85,7 +85,7 @@ class Keeper:
 
     def _answer_hold(self, caller: _Caller, error: BatonError | None) -> None:
         peer, call = caller
-        self._answers.append((peer, Held(call, error.to_problem() if error else None)))
+        self._answers.append((peer, ModelHeld(call, error.to_problem() if error else None)))
 
     def _tell_standing(self) -> None:
         keys, before = self._keys.keys, self.standing

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from baton.api.allowances import OverLimit
 from baton.api.catalog import Catalog, CatalogEntry
 from baton.api.keyring import Keyring
-from baton.api.keys import Key
-from baton.cli.serving.messages import Admit, Admitted, FromKeeper, Held, Hold, Join, LetGo, Settle, Standing
+from baton.api.keys import ApiKey
+from baton.cli.serving.messages import Admit, Admitted, FromKeeper, HoldModel, Join, LetGo, ModelHeld, Settle, Standing
 from baton.request.errors import Unavailable
 from baton.router import Router
 from baton.wire import AsyncConnection, PeerLost, Transport
@@ -27,7 +27,7 @@ class KeeperLink:
         self.changed = asyncio.Event()  # set, and replaced, at every `Standing`
         self._transport, self._address, self._on_standing = transport, address, on_standing
         self._connection: AsyncConnection[FromKeeper] | None = None
-        self._open: dict[tuple[type, int], tuple[Admit | Hold, asyncio.Future[Any]]] = {}  # by the answer's type
+        self._open: dict[tuple[type, int], tuple[Admit | HoldModel, asyncio.Future[Any]]] = {}  # by the answer's type
         self._unsent: list[Settle | LetGo] = []
 
     async def run(self) -> NoReturn:
@@ -49,7 +49,7 @@ class KeeperLink:
                 self._connection.close()
                 self._connection = None
 
-    async def ask(self, question: Admit | Hold, answer_type: type) -> Any:
+    async def ask(self, question: Admit | HoldModel, answer_type: type) -> Any:
         answer = asyncio.get_running_loop().create_future()
         self._open[answer_type, question.call] = question, answer
         if self._connection:
@@ -80,7 +80,7 @@ class KeptKeyring(Keyring):
         super().__init__()
         self._link = link
 
-    async def admit(self, call_number: int, key: Key) -> OverLimit | None:
+    async def admit(self, call_number: int, key: ApiKey) -> OverLimit | None:
         for pause in (0, *_CROWDED_PAUSES):
             await asyncio.sleep(pause)
             answer: Admitted = await self._link.ask(Admit(call_number, key), Admitted)
@@ -88,7 +88,7 @@ class KeptKeyring(Keyring):
                 break
         return answer.over
 
-    def settle(self, call_number: int, key: Key, tokens: int) -> None:
+    def settle(self, call_number: int, key: ApiKey, tokens: int) -> None:
         self._link.end(Settle(call_number, key, tokens), Admitted)
 
 
@@ -112,7 +112,7 @@ class KeptCatalog(Catalog):
         if (entry := self.entries.get(model)) is None:
             return
         if not (entry.stays and self._link.standing.models[model].phase == "loaded"):
-            answer: Held = await self._link.ask(Hold(call_number, model), Held)
+            answer: ModelHeld = await self._link.ask(HoldModel(call_number, model), ModelHeld)
             if answer.problem:
                 raise answer.problem.to_error()
         if model not in self._router.models:
@@ -124,4 +124,4 @@ class KeptCatalog(Catalog):
             raise Unavailable(f"No engine of `{model}` has answered within {_CONNECT_SECONDS} s.")
 
     def release(self, call_number: int) -> None:
-        self._link.end(LetGo(call_number), Held)
+        self._link.end(LetGo(call_number), ModelHeld)

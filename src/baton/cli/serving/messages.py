@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from baton.api.allowances import OverLimit
 from baton.api.catalog import CatalogEntry
-from baton.api.keys import Key
+from baton.api.keys import ApiKey
 from baton.api.settings import HttpSettings
 from baton.request.errors import Problem
 from baton.wire import TransportName
@@ -36,17 +36,17 @@ class Admit(Struct, frozen=True, tag=True):
     """Count a call against its key's limits: `Admitted`."""
 
     call: int
-    key: Key
+    key: ApiKey
 
 
 class Settle(Struct, frozen=True, tag=True):
     call: int
-    key: Key
+    key: ApiKey
     tokens: int
 
 
-class Hold(Struct, frozen=True, tag=True):
-    """Load a model if need be, and keep it until `LetGo`: `Held`."""
+class HoldModel(Struct, frozen=True, tag=True):
+    """Load a model if need be, and keep it until `LetGo`: `ModelHeld`."""
 
     call: int
     model: str
@@ -61,7 +61,7 @@ class Admitted(Struct, frozen=True, tag=True):
     over: OverLimit | None
 
 
-class Held(Struct, frozen=True, tag=True):
+class ModelHeld(Struct, frozen=True, tag=True):
     call: int
     problem: Problem | None
 
@@ -73,11 +73,11 @@ class ModelStanding(Struct, frozen=True):
 
 
 class Standing(Struct, frozen=True, tag=True):
-    keys: tuple[Key, ...]
+    keys: tuple[ApiKey, ...]
     keys_required: bool
     models: dict[str, ModelStanding]
     started: bool  # each model that loads at the start has loaded, or has failed
 
 
-ToKeeper = Join | Admit | Settle | Hold | LetGo
-FromKeeper = Admitted | Held | Standing
+ToKeeper = Join | Admit | Settle | HoldModel | LetGo
+FromKeeper = Admitted | ModelHeld | Standing

@@ -37,4 +37,4 @@ class HeldGrant:
     grant: Grant
 
 
-Hold = HeldRoom | HeldRows | HeldPin | HeldGrant
+Holding = HeldRoom | HeldRows | HeldPin | HeldGrant

@@ -11,7 +11,7 @@ from baton.rollouts.ledger import changes as c
 from baton.rollouts.ledger.capacity import Capacity
 from baton.rollouts.ledger.checks import check_put, check_restore, check_take
 from baton.rollouts.ledger.dealing import deal
-from baton.rollouts.ledger.holds import HeldGrant, HeldPin, HeldRoom, HeldRows, Hold
+from baton.rollouts.ledger.holds import HeldGrant, HeldPin, HeldRoom, HeldRows, Holding
 from baton.rollouts.ledger.partition import Partition
 from baton.rollouts.ledger.rowset import RowSet, stretches
 from baton.rollouts.ledger.space import Space
@@ -47,7 +47,7 @@ class Ledger:
         self._samplers = BUILT_IN | (samplers or {})
         self._partitions: dict[str, Partition] = {}
         self._next_rows: dict[str, int] = {}  # of cleared partitions
-        self._holds: dict[int, Hold] = {}
+        self._holds: dict[int, Holding] = {}
         self._hold_numbers = count()
         self._grants: dict[bytes, int] = {}  # each owner's latest
         self._clients: dict[bytes, bytes] = {}  # each owner's name
