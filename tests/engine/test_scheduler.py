@@ -8,7 +8,7 @@ from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.step import PageCopy, Step
 from baton.engine.pace import Costs, Pace
 from baton.engine.pool import PagePool, PageTable, pages_for
-from baton.engine.scheduler import Rules, Scheduler
+from baton.engine.scheduler import Scheduler, StepRules
 from baton.engine.sequence import Sequence
 
 
@@ -43,7 +43,9 @@ class Reply(Sequence):
 class Simulation:
     def __init__(self, pages, step_tokens=64, max_running=8, states=0, seconds=0.0, **rules) -> None:
         self.pool = PagePool(pages, states)
-        self.scheduler = Scheduler[Reply](self.pool, Rules(step_tokens, max_running, recurrent=bool(states), **rules))
+        self.scheduler = Scheduler[Reply](
+            self.pool, StepRules(step_tokens, max_running, recurrent=bool(states), **rules)
+        )
         self.slots: dict[tuple[int, int], tuple] = {}
         self.states: dict[int, tuple] = {}
         self.live: list[Reply] = []

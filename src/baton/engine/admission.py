@@ -8,7 +8,7 @@ from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.step import Copy
 from baton.engine.fairness import displaced_by, first_to_yield
 from baton.engine.pool import PagePool, pages_for
-from baton.engine.sequence import Call, Sequence
+from baton.engine.sequence import ClientCall, Sequence
 
 S = TypeVar("S", bound=Sequence)
 
@@ -25,13 +25,13 @@ class Admission(Generic[S]):
         self.waiting = 0
         self.copies: list[Copy] = []  # due before the next step
         self.preemptions = self.cached_tokens = 0
-        self._calls: dict[Hashable, Call] = {}  # oldest first
+        self._calls: dict[Hashable, ClientCall] = {}  # oldest first
         self._preempted: set[S] = set()
         self._blocked: S | None = None  # the oldest that found too few pages
 
     def add(self, sequence: S) -> None:
         if (call := self._calls.get(sequence.call_id)) is None:
-            call = self._calls[sequence.call_id] = Call(sequence.client, sequence.priority, sequence.arrival)
+            call = self._calls[sequence.call_id] = ClientCall(sequence.client, sequence.priority, sequence.arrival)
         sequence.call = call
         self._enqueue(sequence)
 
@@ -91,7 +91,7 @@ class Admission(Generic[S]):
             self.preempt(victim)
         return sequence if not self._is_full() and self.preemptions > before and self.admit(sequence) else None
 
-    def admissible(self, start_new: bool) -> list[Call]:
+    def admissible(self, start_new: bool) -> list[ClientCall]:
         """The calls whose next sequence may be tried in this step."""
         if not self.waiting or self._is_full():
             return []

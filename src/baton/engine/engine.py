@@ -21,7 +21,7 @@ from baton.engine.model import describe
 from baton.engine.pace import Costs
 from baton.engine.pool import PagePool
 from baton.engine.runner import Runner
-from baton.engine.scheduler import Rules, Scheduler
+from baton.engine.scheduler import Scheduler, StepRules
 from baton.engine.updates import WeightStore
 from baton.engine.variants import Variant, Variants
 from baton.models import check_architecture
@@ -49,13 +49,13 @@ class EngineCore:
             self._variants.load(name, path)
         self.info = replace(self.info, adapters=self._variants.fingerprints)
         shape = network.cache_shape
-        rules = Rules(
+        rules = StepRules(
             step_tokens=config.step_tokens or backend.step_tokens,
             max_running=config.max_running,
             paced=config.step_tokens is None,
             speculate=config.speculate == "auto",
             costs=Costs.of(network),
-            longest_span=backend.step_tokens if shape.has_windows else Rules.longest_span,
+            longest_span=backend.step_tokens if shape.has_windows else StepRules.longest_span,
             whole_spans=not shape.layers,
             recurrent=shape.is_recurrent,
         )

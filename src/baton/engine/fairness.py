@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import zip_longest
 from typing import TypeVar
 
-from baton.engine.sequence import Call, Sequence
+from baton.engine.sequence import ClientCall, Sequence
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sequence)
@@ -23,13 +23,13 @@ def take_turns(replies: Iterable[S]) -> Iterator[S]:
     return _interleaved(list(_interleaved(calls)) for calls in clients)
 
 
-def first_served(unread: dict[Call, int], running: Iterable[Sequence]) -> list[Call]:
+def first_served(unread: dict[ClientCall, int], running: Iterable[Sequence]) -> list[ClientCall]:
     """The calls that share a step's prompt tokens, given how many each has left.
 
     Within a client's best priority they are its oldest, so that none starves, and its shortest, so that a short
     prompt never waits for a long one. When places are scarce, they go first to the client that holds the fewest.
     """
-    chosen: dict[Call, None] = {}
+    chosen: dict[ClientCall, None] = {}
     for calls in _grouped(unread, lambda call: call.client):
         chosen[min(calls, key=lambda call: (call.priority, call.arrival))] = None
         chosen[min(calls, key=lambda call: (call.priority, unread[call], call.arrival))] = None
@@ -43,7 +43,7 @@ def first_to_yield(running: list[S]) -> S:
     return max(running, key=lambda sequence: (clients[sequence.client], sequence.call.running, sequence.arrival))
 
 
-def displaced_by(newcomer: Call, running: list[S]) -> S | None:
+def displaced_by(newcomer: ClientCall, running: list[S]) -> S | None:
     """A call that has nothing running may take the place of a sequence whose call, or other client, has several."""
     if newcomer.running or not running:
         return None

@@ -19,7 +19,7 @@ _NAP_SECONDS = 0.25
 _AUDIT_AFTER_SECONDS = 1.0  # of idleness, so that the audit delays no request of a steady client
 
 
-class Context(Protocol):
+class Starter(Protocol):
     """What the loop needs of whoever started it; see `baton.workers.Context`."""
 
     address: str
@@ -33,7 +33,7 @@ class Context(Protocol):
     def on_stop(self, callback: Callable[[], object]) -> None: ...
 
 
-def run_engine(config: EngineConfig, context: Context) -> None:
+def run_engine(config: EngineConfig, context: Starter) -> None:
     config = replace(config, advertise_host=config.advertise_host or context.host)
     transport = create_transport(config.transport, key=config.cluster_key, encrypt=not config.trusted_network)
     with ExitStack() as stack:
@@ -47,7 +47,7 @@ def run_engine(config: EngineConfig, context: Context) -> None:
         _loop(engine, listener, context)
 
 
-def _loop(engine: EngineCore, listener: Listener[Command], context: Context) -> None:
+def _loop(engine: EngineCore, listener: Listener[Command], context: Starter) -> None:
     control, replies = Control(engine), engine.jobs.replies
 
     def flush() -> None:

@@ -10,7 +10,7 @@ from baton.engine.admission import Admission
 from baton.engine.fairness import first_served, take_turns
 from baton.engine.pace import Costs, Pace
 from baton.engine.pool import PagePool
-from baton.engine.sequence import Call, Sequence
+from baton.engine.sequence import ClientCall, Sequence
 
 S = TypeVar("S", bound=Sequence)
 
@@ -18,7 +18,7 @@ LONGEST_DRAFT = 23
 
 
 @dataclass(frozen=True)
-class Rules:
+class StepRules:
     """What the settings and the model allow of a step."""
 
     step_tokens: int  # of prompts
@@ -44,7 +44,7 @@ class Work:
 class Scheduler(Admission[S], Generic[S]):
     """A step gives each reply its next token and prompts a share, within a budget. Room that is left goes to drafts."""
 
-    def __init__(self, pool: PagePool, rules: Rules) -> None:
+    def __init__(self, pool: PagePool, rules: StepRules) -> None:
         super().__init__(pool, rules.max_running, caches=not rules.whole_spans)
         self.rules = rules
         self.pace = Pace()
@@ -106,7 +106,7 @@ class Scheduler(Admission[S], Generic[S]):
 
     def _plan_prompts(self, reading: list[S], budget: float, start_new: bool) -> None:
         """A few calls get equal shares, and what they leave goes to the others, shortest first."""
-        begun: dict[Call, list[S]] = {}
+        begun: dict[ClientCall, list[S]] = {}
         for sequence in reading:
             begun.setdefault(sequence.call, []).append(sequence)
         unread = {call: call.waiting_tokens for call in self.admissible(start_new)}
@@ -123,7 +123,9 @@ class Scheduler(Admission[S], Generic[S]):
             until = min(tokens, self._prompt_tokens + tokens // part), min(limit, self._cost + budget / part)
             self._serve(call, begun.setdefault(call, []), reading, until, start_new)
 
-    def _serve(self, call: Call, begun: list[S], reading: list[S], until: tuple[int, float], start_new: bool) -> None:
+    def _serve(
+        self, call: ClientCall, begun: list[S], reading: list[S], until: tuple[int, float], start_new: bool
+    ) -> None:
         """A call's prompts go in order. One that would repeat another's next tokens lends that one its turn."""
         for sequence in begun:
             self._assign(sequence, until)

@@ -13,7 +13,7 @@ _arrivals = itertools.count()
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class ClientCall:
     """The sequences of one client request: its choices, over all its prompts."""
 
     client: str
@@ -28,7 +28,7 @@ class Call:
 class Sequence:
     """Its owner appends to `tokens`, and moves `target` and `first_output` on. The rest is the scheduler's."""
 
-    call: Call  # from when it is added
+    call: ClientCall  # from when it is added
 
     def __init__(self, tokens: list[int], call_id: Hashable = None, client: str = "", priority: int = 0) -> None:
         self.tokens = tokens
