@@ -56,6 +56,8 @@ HEAVY = [
     Heavy("390,000 unknown fields", CHAT, lambda s: chat() | {f"{n:032x}": 0 for n in range(s(390_000))}),
     Heavy("1,900,000 large floats", CHAT, lambda s: chat(other=[1e300] * s(1_900_000))),
     Heavy("390,000 lists, zipped", CHAT, lambda s: chat(x=[[0]] * s(390_000)), headers={"content-encoding": "gzip"}),
+    Heavy("a message of 15 MB", CHAT, lambda s: chat(messages=[{"role": "user", "content": "é\n" * s(1_900_000)}])),
+    Heavy("15 MB with half emoji", CHAT, lambda s: chat(other="\ud83d" * s(2_500_000))),
     Heavy("60,000 messages", CHAT, lambda s: chat(messages=turns(s(60_000)))),
     Heavy("25 over-long prompts", TEXT, lambda s: {"prompt": [words(s(100_000))] * 25}),
     Heavy("1,024 prompts of 1,900 ids", TEXT, lambda s: {"prompt": [[n + 9] * 1900 for n in range(s(1024))]}),
@@ -73,6 +75,16 @@ HEAVY = [
         lambda s: {"prompt": words(s(300)), "n": s(128), "max_tokens": 1, "echo": True, "logprobs": 20},
     ),
     Heavy(
+        "echo of 8,000,000 values",
+        TEXT,
+        lambda s: {"prompt": words(2900), "n": s(128), "max_tokens": 1, "echo": True, "logprobs": 20},
+    ),
+    Heavy(
+        "32 long stop strings, 1,024 streams",
+        TEXT,
+        lambda s: {"prompt": ["a"] * 8, "n": s(128), "stream": True, "stop": [words(80)[:256] for _ in range(32)]},
+    ),
+    Heavy(
         "ambiguous grammar, 256 choices",
         TEXT,
         lambda s: {
@@ -83,6 +95,7 @@ HEAVY = [
         },
     ),
     Heavy("4 schemas of 10,000 properties", CHAT, lambda s: chat(response_format=response_format(s(10_000))), copies=4),
+    Heavy("a choice of 100,000 strings", CHAT, lambda s: chat(guided_choice=[words(3) for _ in range(s(100_000))])),
     Heavy(
         "128 tools",
         CHAT,
@@ -92,6 +105,7 @@ HEAVY = [
         ),
     ),
     Heavy("tokenize 2 MB", "/tokenize", lambda s: {"prompt": words(s(320_000)), "return_token_strs": True}),
+    Heavy("tokenize one word of 2 MB", "/tokenize", lambda s: {"prompt": "ab" * s(990_000)}),
     Heavy("detokenize 1,900,000 ids", "/detokenize", lambda s: {"tokens": [1234] * s(1_900_000)}),
     Heavy("Responses: 60,000 items", "/v1/responses", lambda s: {"input": turns(s(60_000)), "max_output_tokens": 4}),
     Heavy("Messages: 60,000 turns", "/v1/messages", lambda s: chat(messages=turns(s(60_000)))),

@@ -132,7 +132,8 @@ def test_raw_line_breaks_half_emoji_and_null(site):
     ("body", "words", "param"),
     [
         (b"", "empty", None),
-        (b'{"text": "a",}', "line 1 column", None),
+        (b'{"text": "a",}', ": column 14", None),
+        (b'{"text": "a",\n}', "line 2 column 1", None),
         (b'```json\n{"text": "a"}\n```', "near '```json", None),
         (b"{text: a}", "shell", None),
         (b"[]", "must be a JSON object", None),

@@ -140,6 +140,9 @@ async def test_a_stored_output_of_the_first_version_resumes(job):
 async def test_what_is_no_batch_is_refused_and_left_alone(job, tmp_path):
     with pytest.raises(SetupError, match="not JSON Lines"):
         await job(json.dumps([json.loads(row("a"))], indent=1).encode())
+    with pytest.raises(SetupError, match="has no requests"):
+        await job(b"\r\n")
+    assert not job.out.exists()
     for content in (b"my notes", b'{"a": 1}', row("a").encode()):
         job.out.write_bytes(content)
         with pytest.raises(SetupError, match="not a batch's reply"):

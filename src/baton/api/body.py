@@ -145,8 +145,10 @@ def _parse_leniently(text: str) -> Any:
     try:
         return json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=_finite, parse_int=_integer)
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno} column {error.colno}, near {text[max(error.pos - 12, 0) : error.pos + 12]!r}"
-        hint = "" if '"' in text else " It has no double quotes; if a shell removed them, send a file: -d @body.json."
+        line = f"line {error.lineno} " if "\n" in bare else ""
+        where = f"{line}column {error.colno}, near {text[max(error.pos - 12, 0) : error.pos + 12]!r}"
+        unquoted = "{" in text and '"' not in text
+        hint = " It has no double quotes; if a shell removed them, send a file: -d @body.json." if unquoted else ""
         raise InvalidRequest(f"The request body is not valid JSON: {error.msg}: {where}.{hint}") from None
 
 

@@ -44,6 +44,8 @@ class Worklist:
         database.executescript(_SCHEMA)
         for row in read_rows(source):
             self._add(row)
+        if not self.total:
+            raise SetupError(f"{source} has no requests")
         with self._output_errors():
             if output.exists() and output.samefile(source):
                 raise SetupError(f"{output} is the input too: give another file for the replies")
