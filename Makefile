@@ -1,6 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+HASH := \#
+COMPILE = $(CXX) -std=c++20 -fsyntax-only -x c++ - 2>/dev/null
+PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 CORE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CPP := $(shell find csrc tests/native benchmarks -name '*.cpp' -o -name '*.h')
 
@@ -33,7 +36,14 @@ format: .venv/dev
 native-checks:
 	tests/native/run
 
+# Says what is missing before anything is downloaded.
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "Baton needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
+	@echo '$(HASH)include <span>' | $(COMPILE) || \
+	  { echo "Baton needs a C++20 compiler for its core. On Debian or Ubuntu: sudo apt install g++"; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null && echo '$(HASH)include <Python.h>' | $(COMPILE) -I"$(PYTHON_HEADERS)" || \
+	  { echo "Baton needs Python's headers and venv. On Debian or Ubuntu: sudo apt install python3-dev python3-venv"; exit 1; }
 	$(PYTHON) -m venv .venv
 
 # An editable install, which is built again when the core changes.
