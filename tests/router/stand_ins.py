@@ -16,7 +16,7 @@ from baton.request.commands import (
     EngineStatus,
     GetInfo,
     GetStatus,
-    Lease,
+    KvLease,
     Measured,
     PrepRecv,
     Release,
@@ -93,7 +93,9 @@ class StandInLink(Link):
                 self.commands.append(command)
                 self.leases.add(command.name)
                 await asyncio.sleep(0)
-                return Reserved("", Lease(command.name, "secret", [], self.details.fingerprint, 0, len(command.tokens)))
+                return Reserved(
+                    "", KvLease(command.name, "secret", [], self.details.fingerprint, 0, len(command.tokens))
+                )
             case RemoteSend():
                 self.commands.append(command)
                 await asyncio.sleep(0)

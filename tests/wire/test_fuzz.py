@@ -10,7 +10,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from baton.request.commands import Command, Generate, Lease, RemoteSend, Reply, UploadWeights
+from baton.request.commands import Command, Generate, KvLease, RemoteSend, Reply, UploadWeights
 from baton.request.events import Logprob, Started, Tokens
 from baton.request.generation import GuideSource, Request, Sampling
 from baton.wire import Codec, WireError
@@ -21,7 +21,7 @@ REQUEST = Request(id="a", prompt=[1, 2, 70000], max_tokens=5, sampling=Sampling(
 CASES = {
     "commands": (
         Codec(list[Command]),
-        [Generate(REQUEST), RemoteSend("b", [1], 0, Lease("n", "s", ["x"], "f", 0, 1)), UploadWeights("c", 0, b"xy")],
+        [Generate(REQUEST), RemoteSend("b", [1], 0, KvLease("n", "s", ["x"], "f", 0, 1)), UploadWeights("c", 0, b"xy")],
     ),
     "replies": (Codec(list[Reply]), [Started("a", "e", "f", 1, 0), Tokens("a", [5], [Logprob(-1.0, [(5, -1.0)])])]),
     "arrays": (Codec(), [np.arange(100).reshape(4, 25), np.zeros(3, [("x", "<f4"), ("y", "S2")]), np.float16(2)]),

@@ -23,7 +23,7 @@ class Message(Struct, frozen=True, array_like=True, tag=True):
     """Laid out like the events, so that commands and replies each decode as one union."""
 
 
-class Lease(Struct, frozen=True):
+class KvLease(Struct, frozen=True):
     """Room in one engine for the KV of token positions [begin, end). Whoever has it may fill that room."""
 
     name: str
@@ -135,7 +135,7 @@ class RemoteSend(Message, frozen=True):
     id: str
     tokens: list[int]  # (prompt + output)[:end]
     begin: int
-    lease: Lease
+    lease: KvLease
     adapter: str = ""
     cache_salt: str = ""
 
@@ -281,7 +281,7 @@ class Done(Message, frozen=True):
 
 class Reserved(Message, frozen=True):
     id: str
-    lease: Lease
+    lease: KvLease
 
 
 class Described(Message, frozen=True):

@@ -17,7 +17,7 @@ from baton.api.openai.completions import complete, prompts_of
 from baton.api.openai.replies import Completion, Envelope
 from baton.api.responses import Stream
 from baton.frontend import Frontends, Options
-from baton.request.commands import Lease, PrepRecv, Release, RemoteSend, Reserved
+from baton.request.commands import KvLease, PrepRecv, Release, RemoteSend, Reserved
 from baton.request.errors import Conflict, InvalidRequest
 from baton.request.generation import Request
 from baton.router.control.relay import relay
@@ -52,13 +52,13 @@ class Reservation(Struct, frozen=True):
     prefix_matched_length: int
 
 
-def lease_to_text(lease: Lease) -> str:
+def lease_to_text(lease: KvLease) -> str:
     return base64.urlsafe_b64encode(msgspec.msgpack.encode(lease)).decode()
 
 
-def lease_from_text(text: str) -> Lease:
+def lease_from_text(text: str) -> KvLease:
     try:
-        return msgspec.msgpack.decode(base64.urlsafe_b64decode(text), type=Lease)
+        return msgspec.msgpack.decode(base64.urlsafe_b64decode(text), type=KvLease)
     except (ValueError, msgspec.DecodeError):
         raise InvalidRequest("kv_addr_info is not the kv_append_metadata of a prep_recv", "kv_addr_info") from None
 

@@ -11,7 +11,7 @@ from baton.engine.handoff.chunk import Chunk, hash_tokens
 from baton.engine.jobs import Jobs
 from baton.engine.pool import PageTable, pages_for
 from baton.engine.runner import Runner
-from baton.request.commands import Done, Lease, PrepRecv
+from baton.request.commands import Done, KvLease, PrepRecv
 from baton.request.errors import BatonError, Conflict, InvalidRequest, NotFound, Overloaded
 from baton.request.events import Failed
 from baton.wire import Listener, Lost
@@ -21,7 +21,7 @@ MAX_LEASES = 4096  # one for a cached prefix takes no pages, so the pool alone d
 
 @dataclass(eq=False)
 class _Reservation:
-    lease: Lease
+    lease: KvLease
     tokens: list[int]
     table: PageTable
     expires: float
@@ -38,7 +38,7 @@ class Receiver:
         self.received_tokens = 0
         self._jobs, self._pool, self._runner, self._seconds = jobs, jobs.scheduler.pool, runner, seconds
 
-    def reserve(self, command: PrepRecv) -> Lease:
+    def reserve(self, command: PrepRecv) -> KvLease:
         name, tokens, fingerprint = command.name, command.tokens, self._jobs.variants.find(command.adapter).fingerprint
         if name in self.reservations:
             raise Conflict(f"{name!r} has a live lease already", param="user")
@@ -51,7 +51,7 @@ class Receiver:
         cached = found.tokens
         self._runner.copy(found.copies)
         addresses = [listener.address for listener in self.listeners]
-        lease = Lease(name, secrets.token_urlsafe(18), addresses, fingerprint, cached, len(tokens))
+        lease = KvLease(name, secrets.token_urlsafe(18), addresses, fingerprint, cached, len(tokens))
         self.reservations[name] = _Reservation(lease, tokens, table, time.monotonic() + self._seconds, cached, cached)
         return lease
 

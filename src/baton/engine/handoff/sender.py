@@ -10,7 +10,7 @@ from baton.engine.handoff.chunk import Chunk, hash_tokens
 from baton.engine.jobs import Job, Jobs
 from baton.engine.runner import Runner
 from baton.engine.variants import Variant
-from baton.request.commands import Done, Lease, RemoteSend
+from baton.request.commands import Done, KvLease, RemoteSend
 from baton.request.errors import Conflict, InvalidRequest, SetupError, Unavailable
 from baton.request.events import Failed
 from baton.wire import Connection, Peer, PeerLost, Transport
@@ -94,7 +94,7 @@ class Sender:
         for address in list(self._channels):
             self._close(address)
 
-    def _channel(self, lease: Lease) -> _Channel:
+    def _channel(self, lease: KvLease) -> _Channel:
         """An engine of this command and host is reached through the command's folder, and any other over TCP."""
         paths = [Path(address.removeprefix("ipc://")) for address in lease.addresses]
         near = [f"ipc://{path}" for path in paths if path.parent == self._folder and path.exists()]

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 
-from baton.request.commands import Lease, PrepRecv, Release, RemoteSend, Reserved
+from baton.request.commands import KvLease, PrepRecv, Release, RemoteSend, Reserved
 from baton.request.errors import BatonError, Draining, EngineLost, InvalidRequest, Overloaded
 from baton.request.events import Event
 from baton.request.generation import Request
@@ -54,7 +54,7 @@ class Engine(MonitoredEngine):
         # By a prompt's identity, the choice that fetches its KV for all of them, and an event for when it is done.
         self._fetching: dict[int, tuple[str, asyncio.Event]] = {}
 
-    async def prep_recv(self, request: Request, end: int = -1) -> Lease:
+    async def prep_recv(self, request: Request, end: int = -1) -> KvLease:
         """Reserve room for the KV of the request's tokens before `end`. The lease covers those that it lacks."""
         attempt = self._attempt(request)
         end = position(end, len(request.prompt) + len(request.output), "end")
@@ -67,13 +67,13 @@ class Engine(MonitoredEngine):
                     return reply.lease
             except BatonError as error:
                 self._transfer_failed(error)
-        return Lease(request.id, "", [], "", end, end)
+        return KvLease(request.id, "", [], "", end, end)
 
-    async def remote_send(self, request: Request, to: Lease) -> None:
+    async def remote_send(self, request: Request, to: KvLease) -> None:
         """Compute the KV that the lease covers, and return once its engine holds it."""
         await self.send_kv(request, to, self._attempt(request))
 
-    async def start_generate(self, request: Request, lease: Lease | str | None = None) -> AsyncGenerator[Event, None]:
+    async def start_generate(self, request: Request, lease: KvLease | str | None = None) -> AsyncGenerator[Event, None]:
         """Generate to the end. This ends the lease, and keeps what arrived under it."""
         attempt = self._attempt(request)
         self._fetched(request.id)
@@ -82,7 +82,7 @@ class Engine(MonitoredEngine):
         self._visit(attempt)
         if not request.pooled:
             self.prefixes.add(attempt.prompt_hashes())
-        name = lease.name if isinstance(lease, Lease) else lease
+        name = lease.name if isinstance(lease, KvLease) else lease
         wanted = self.plan.current.revisions.get(self.model, {})
         needs = {item: wanted[item] for item in (WEIGHTS, request.adapter) if item in wanted}
         events = self.link.generate(request, name or attempt.leases.get(self), needs)
@@ -101,7 +101,7 @@ class Engine(MonitoredEngine):
         finally:
             await events.aclose()
 
-    async def release(self, lease: Lease) -> None:
+    async def release(self, lease: KvLease) -> None:
         """Give a reservation back early. The router does so anyway when the strategy ends."""
         self._fetched(lease.name)
         with contextlib.suppress(BatonError):
@@ -117,7 +117,7 @@ class Engine(MonitoredEngine):
         self._departing.discard(request_id)
         self.link.let_go(request_id)
 
-    async def send_kv(self, request: Request, to: Lease, attempt: Attempt) -> None:
+    async def send_kv(self, request: Request, to: KvLease, attempt: Attempt) -> None:
         if to.begin == to.end or attempt.leases.keys() == {self}:  # nothing is missing, or it would send to itself
             return
         start, tokens = time.monotonic(), (request.prompt + request.output)[: to.end]
