@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from baton.request.events import Failed
 from baton.wire import create_transport
 from tests.engine.harness import prompt_of, request_of
 from tests.support.models import tiny_llama
+from tests.support.servers import wait_for
 
 REQUEST = request_of(prompt_of(101))
 TOKENS = REQUEST.prompt[:-1]
@@ -22,6 +24,15 @@ TOKENS = REQUEST.prompt[:-1]
 
 def reserve(engine, tokens=TOKENS, name="lease"):
     return engine.ask(PrepRecv, name, tokens).lease
+
+
+@contextlib.contextmanager
+def frozen(engine):
+    """Its step loop and its receiving thread both stand still."""
+    engine.fleet.remove(engine)
+    with engine.engine.receiver._lock:
+        yield
+    engine.fleet.append(engine)
 
 
 def assert_empty(*engines):
@@ -76,7 +87,7 @@ def test_sending_overlaps_the_prefill_and_a_broken_send_costs_only_time(start):
     while not decode.engine.receiver.received_tokens:
         decode.turn()
         prefill.control.poll(thorough=True)
-        if not prefill.engine.sender.sent_tokens:
+        if not prefill.engine.scheduler.computed_tokens:
             prefill.turn()
     prefill.tell(Cancel(send))
     with pytest.raises(Conflict, match="cancelled"):
@@ -93,14 +104,48 @@ def test_a_narrow_window_and_preempted_senders_deliver_all(start, monkeypatch):
     prefill, decode = start(step_tokens=200), start()
     request = request_of(prompt_of(401, 1))
     send = prefill.begin(RemoteSend, request.prompt[:-1], 0, reserve(decode, request.prompt[:-1]))
-    prefill.until(lambda: prefill.engine.sender.sent_tokens)
-    assert prefill.engine.sender.sent_tokens == 3 * 9
-    prefill.engine.scheduler.preempt(prefill.engine.scheduler.running[0])
-    prefill.engine.scheduler.pool.forget_cached()
+    prefill.until(lambda: prefill.engine.scheduler.running)
+    with frozen(decode):
+        prefill.until(lambda: prefill.engine.sender.sent_tokens >= 9 + 7 + 9)
+        prefill.turn()
+        assert prefill.engine.sender.sent_tokens == 9 + 7 + 9
+        prefill.engine.scheduler.preempt(prefill.engine.scheduler.running[0])
+        prefill.engine.scheduler.pool.forget_cached()
     prefill.reply(send)
     assert prefill.status.computed_tokens == 2 * 400
     assert decode.status.kv_received_tokens == prefill.status.kv_sent_tokens == 400
     assert decode.run(request, "lease") == start().run(request)
+
+
+def test_kv_moves_while_neither_step_loop_turns(start, monkeypatch):
+    monkeypatch.setattr(sending, "CHUNK_BYTES", 1)
+    prefill, decode = start(), start()
+    prefill.begin(RemoteSend, TOKENS, 0, reserve(decode))
+    prefill.until(lambda: prefill.engine.scheduler.computed_tokens == 100)
+    prefill.control.poll(thorough=False)
+    wait_for(lambda: decode.engine.receiver.received_tokens == 100)
+    assert decode.run(REQUEST, "lease") == start().run(REQUEST)
+
+
+def test_rows_whose_pages_were_taken_while_they_were_read_are_not_sent(start, monkeypatch):
+    prefill, decode = start(kv_tokens=112), start()
+    cache, reading, overwritten = prefill.engine._runner.cache, threading.Event(), threading.Event()
+
+    def read(pages, begin, end, plain=cache.read):
+        if end > begin:
+            reading.set()
+            assert overwritten.wait(60)
+        return plain(pages, begin, end)
+
+    monkeypatch.setattr(cache, "read", read)
+    send = prefill.begin(RemoteSend, TOKENS, 0, reserve(decode))
+    prefill.until(reading.is_set)
+    prefill.engine.scheduler.preempt(prefill.engine.scheduler.running[0])
+    prefill.engine.scheduler.pool.forget_cached()
+    cache.write(range(7), 0, np.zeros((112, cache.token_bytes), np.uint8))
+    overwritten.set()
+    prefill.reply(send)
+    assert decode.run(REQUEST, "lease") == start().run(REQUEST)
 
 
 def test_a_drained_request_moves_with_its_kv(start):
@@ -267,13 +312,12 @@ def test_a_lease_is_declined_when_its_name_is_taken_or_room_is_short(start):
 def test_a_frozen_or_dead_receiver_fails_the_send_and_a_restarted_one_works(start, monkeypatch):
     prefill, decode = start(), start(name="decode")
     lease = reserve(decode)
-    decode.fleet.remove(decode)
-    with monkeypatch.context() as patch, pytest.raises(Unavailable, match="has not answered"):
+    with frozen(decode), monkeypatch.context() as patch, pytest.raises(Unavailable, match="has not answered"):
         patch.setattr(sending, "SILENCE_SECONDS", 0.05)
         prefill.ask(RemoteSend, TOKENS, 0, lease)
-    decode.fleet.append(decode)
     prefill.ask(RemoteSend, TOKENS[:20], 0, lease)
     send = prefill.begin(RemoteSend, TOKENS, 20, lease)
+    prefill.until(lambda: prefill.engine.scheduler.running)
     decode.stop()
     with pytest.raises(Unavailable, match="did not reach"):
         prefill.reply(send)

@@ -71,7 +71,7 @@ def _loop(engine: EngineCore, listener: Listener[Command], context: Starter) -> 
     while not context.stopping:
         context.beat()
         if not busy:
-            wait([listener, *engine.receiver.listeners, *engine.sender.connections], _NAP_SECONDS)
+            wait([listener, engine.sender.alarm], _NAP_SECONDS)
         for peer, command in [*unread, *listener.receive(0)]:
             if isinstance(command, Lost):
                 control.forget(peer)

@@ -1,12 +1,18 @@
-"""Leases: pages reserved for KV that another engine will send. Senders name positions, never pages."""
+"""Leases: pages reserved for KV that another engine will send. Senders name positions, never pages.
+
+A thread owns the sockets and fills the pages. Only the step loop touches the pool.
+"""
 
 import hmac
 import secrets
 import time
 from dataclasses import dataclass, field
+from threading import Lock
 
 import numpy as np
 
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.engine.handoff.background import Alarm, Background
 from baton.engine.handoff.chunk import Chunk, hash_tokens
 from baton.engine.jobs import Jobs
 from baton.engine.pool import PageTable, pages_for
@@ -14,7 +20,7 @@ from baton.engine.runner import Runner
 from baton.request.commands import Done, KvLease, PrepRecv
 from baton.request.errors import BatonError, Conflict, InvalidRequest, NotFound, Overloaded
 from baton.request.events import Failed
-from baton.wire import Listener, Lost
+from baton.wire import Listener, Lost, wait
 
 MAX_LEASES = 4096  # one for a cached prefix takes no pages, so the pool alone does not bound them
 
@@ -33,10 +39,12 @@ class _Reservation:
 
 class Receiver:
     def __init__(self, listeners: list[Listener[Chunk]], jobs: Jobs, runner: Runner, seconds: float) -> None:
-        self.listeners = listeners
+        self._listeners = listeners
         self.reservations: dict[str, _Reservation] = {}
         self.received_tokens = 0
         self._jobs, self._pool, self._runner, self._seconds = jobs, jobs.scheduler.pool, runner, seconds
+        self._lock = Lock()  # is held for one chunk at a time, and to take pages from a reservation
+        self._thread = Background("kv-receiver", self._turn)
 
     def reserve(self, command: PrepRecv) -> KvLease:
         name, tokens, fingerprint = command.name, command.tokens, self._jobs.variants.find(command.adapter).fingerprint
@@ -44,20 +52,23 @@ class Receiver:
             raise Conflict(f"{name!r} has a live lease already", param="user")
         if len(self.reservations) >= MAX_LEASES:
             raise Overloaded(f"the engine holds its limit of {MAX_LEASES} leases")
+        self._share_finished()
         table = PageTable(namespace=(fingerprint, command.cache_salt))
         found = self._pool.acquire(table, tokens, len(tokens), self._jobs.scheduler.pages_wanted())
         if found is None:
             raise Overloaded(f"the KV pool cannot spare {pages_for(len(tokens))} pages now")
         cached = found.tokens
         self._runner.copy(found.copies)
-        addresses = [listener.address for listener in self.listeners]
+        addresses = [listener.address for listener in self._listeners]
         lease = KvLease(name, secrets.token_urlsafe(18), addresses, fingerprint, cached, len(tokens))
         self.reservations[name] = _Reservation(lease, tokens, table, time.monotonic() + self._seconds, cached, cached)
         return lease
 
     def release(self, name: str, claimed: bool = False) -> None:
         """The request that claims a lease also gets the part of a send that broke off."""
-        if held := self.reservations.pop(name, None):
+        if name in self.reservations:
+            with self._lock:
+                held = self.reservations.pop(name)
             self._pool.release(held.table, held.tokens, held.filled if claimed else held.kept)
 
     def release_all(self) -> None:
@@ -65,22 +76,35 @@ class Receiver:
             self.release(name)
 
     def poll(self, expire: bool) -> None:
-        for listener in self.listeners:
-            for peer, chunk in listener.receive(0):
-                if not isinstance(chunk, Lost):
-                    try:
-                        self._accept(chunk)
-                        listener.send(peer, [Done(chunk.id)])
-                    except BatonError as error:
-                        listener.send(peer, [Failed(chunk.id, error.to_problem())])
+        self._thread.check()
+        self._share_finished()
         if expire:
             now = time.monotonic()
             for name in [name for name, held in self.reservations.items() if held.expires <= now]:
                 self.release(name)
 
     def close(self) -> None:
-        for listener in self.listeners:
+        self._thread.stop()
+        for listener in self._listeners:
             listener.close()
+
+    def _share_finished(self) -> None:
+        for held in self.reservations.values():
+            if held.kept // PAGE_TOKENS > held.table.shared:
+                with self._lock:
+                    self._pool.share(held.table, held.tokens, held.kept)
+
+    def _turn(self, alarm: Alarm) -> None:
+        wait([alarm, *self._listeners], None)
+        for listener in self._listeners:
+            for peer, chunk in listener.receive(0):
+                if not isinstance(chunk, Lost):
+                    try:
+                        with self._lock:
+                            self._accept(chunk)
+                        listener.send(peer, [Done(chunk.id)])
+                    except BatonError as error:
+                        listener.send(peer, [Failed(chunk.id, error.to_problem())])
 
     def _accept(self, chunk: Chunk) -> None:
         held, now = self.reservations.get(chunk.lease), time.monotonic()
@@ -115,7 +139,6 @@ class Receiver:
             held.filled = last
         if held.kept < last == chunk.end:
             held.kept = last
-            self._pool.share(held.table, held.tokens, last)
 
     def _accept_state(self, held: _Reservation, chunk: Chunk) -> None:
         cache, last = self._runner.cache, chunk.begin + len(chunk.data)

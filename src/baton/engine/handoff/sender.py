@@ -1,26 +1,44 @@
-"""Computes a prompt's KV, or finds it cached, and posts each chunk while the next is being computed."""
+"""Computes a prompt's KV, or finds it cached. A thread posts each part while the step loop computes the next."""
 
 import itertools
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from baton.backends.base import Bytes
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.engine.handoff.background import Alarm, Background
 from baton.engine.handoff.chunk import Chunk, hash_tokens
 from baton.engine.jobs import Job, Jobs
+from baton.engine.pool import pages_for
 from baton.engine.runner import Runner
 from baton.engine.variants import Variant
 from baton.request.commands import Done, KvLease, RemoteSend
 from baton.request.errors import Conflict, InvalidRequest, SetupError, Unavailable
 from baton.request.events import Failed
-from baton.wire import Connection, Peer, PeerLost, Transport
+from baton.wire import Connection, Peer, PeerLost, Transport, wait
 
 CHUNK_BYTES = 1 << 20  # ZeroMQ is fastest near this size
-WINDOW_CHUNKS = 16  # unanswered by one receiver; it also bounds how long either step loop spends copying
+WINDOW_CHUNKS = 16  # unanswered by one receiver
 CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = 10.0
 RENEW_SECONDS = 2.0  # a send that waits its turn keeps its lease alive
 IDLE_SECONDS = 60.0  # then a connection is closed
+_TICK_SECONDS = 0.25  # how often those limits are looked at
+
+
+class _Offer(NamedTuple):
+    """What a send had computed between two steps.
+
+    The thread holds no page, so the loop may take them back at any time. But it gives the table a new list, or the list
+    another page, before anything is written to them. So a copy is good if both are unchanged after it was made.
+    """
+
+    tokens: int
+    pages: list[int]  # the table's own list
+    state: int
 
 
 class SendJob(Job):
@@ -33,6 +51,10 @@ class SendJob(Job):
         self.token_hash = hash_tokens(command.tokens, command.cache_salt)
         self.sent = min(max(command.begin, command.lease.begin), self.target)
         self.state_left = state_bytes if self.sent < self.target else 0
+        self.scheduled = False
+        self.offer = _Offer(0, [], -1)
+        # From here on, and `sent` and `state_left` too, only the thread writes.
+        self.reply: Done | Failed | None = None
         self.welcomed = False
         self.unanswered = 0
         self.posted_at = self.heard_at = 0.0
@@ -47,20 +69,23 @@ class _Channel:
 
 
 class Sender:
+    """The step loop's side."""
+
     def __init__(self, transport: Transport, folder: Path, jobs: Jobs, runner: Runner) -> None:
-        self.sent_tokens = 0
-        self._transport, self._folder, self._jobs, self._cache = transport, folder, jobs, runner.cache
-        self._chunk_tokens = max(CHUNK_BYTES // max(self._cache.token_bytes, 1), 1)
-        self._channels: dict[str, _Channel] = {}
+        self.alarm = Alarm()  # rings when `poll` has something to do
+        self._folder, self._jobs, self._cache = folder, jobs, runner.cache
+        self._sends: list[SendJob] = []
         self._labels = itertools.count()
+        self._courier = _Courier(transport, jobs, runner, self.alarm)
+        self._thread = Background("kv-sender", self._courier.turn)
 
     @property
-    def connections(self) -> list[Connection[Done | Failed]]:
-        return [channel.connection for channel in self._channels.values()]
+    def sent_tokens(self) -> int:
+        return self._courier.sent_tokens
 
     @property
     def active(self) -> bool:
-        return any(channel.sends for channel in self._channels.values())
+        return bool(self._sends)
 
     def start(self, peer: Peer, command: RemoteSend) -> None:
         """Raises before anything is registered."""
@@ -70,93 +95,152 @@ class Sender:
             raise Conflict(f"the receiver has fingerprint {lease.fingerprint}, and the sender {variant.fingerprint}")
         if not 0 <= command.begin <= end <= lease.end:
             raise InvalidRequest(f"the range [{command.begin}, {end}) does not fit a lease that ends at {lease.end}")
-        channel = self._channel(lease)
+        address = self._address(lease)
         send = SendJob(peer, command, variant, str(next(self._labels)), self._cache.state_bytes)
         self._jobs.register(send)
-        channel.sends[send.label] = send
+        self._sends.append(send)
+        self._courier.arrivals.append((address, send))
+        self._thread.alarm.ring()
 
     def poll(self) -> None:
-        now = time.monotonic()
-        for address, channel in list(self._channels.items()):
-            try:
-                self._serve(channel, now)
-            except PeerLost as error:
-                for send in channel.sends.values():
-                    self._jobs.fail(send, Unavailable(f"the KV did not reach its receiver: {error.message}"))
-                self._close(address)
-            else:
-                if channel.sends:
-                    channel.used_at = now
-                elif now - channel.used_at > IDLE_SECONDS:
-                    self._close(address)
+        """Between two steps."""
+        self.alarm.clear()
+        self._thread.check()
+        for send in self._sends:
+            if send.reply:
+                self._jobs.end(send, send.reply)
+            elif send.live and send.welcomed and not send.scheduled:
+                send.scheduled = True
+                if send.sent < send.target:
+                    self._jobs.scheduler.add(send)
+            elif send.computed != send.offer.tokens or (send.computed and send.offer.pages is not send.table.pages):
+                send.offer = _Offer(send.computed, send.table.pages, send.table.state)
+                self._thread.alarm.ring()
+        self._sends = [send for send in self._sends if send.live]
 
     def close(self) -> None:
-        for address in list(self._channels):
-            self._close(address)
+        self._thread.stop()
+        self._courier.close()
+        self.alarm.close()
 
-    def _channel(self, lease: KvLease) -> _Channel:
+    def _address(self, lease: KvLease) -> str:
         """An engine of this command and host is reached through the command's folder, and any other over TCP."""
         paths = [Path(address.removeprefix("ipc://")) for address in lease.addresses]
         near = [f"ipc://{path}" for path in paths if path.parent == self._folder and path.exists()]
         far = [address for address in lease.addresses if address.startswith("tcp://")]
         if not near and not far:
             raise Unavailable("the receiver takes no KV from other servers; give both the same BATON_CLUSTER_KEY")
-        address = (near or far)[0]
-        if address in self._channels:
-            self.poll()  # a connection to the receiver's previous process must not fail this send
+        return (near or far)[0]
+
+
+class _Courier:
+    """The thread's side. It owns the connections, and changes nothing of the scheduler's or the pool's."""
+
+    def __init__(self, transport: Transport, jobs: Jobs, runner: Runner, news: Alarm) -> None:
+        self.arrivals: deque[tuple[str, SendJob]] = deque()
+        self.sent_tokens = 0
+        self._transport, self._scheduler, self._cache, self._news = transport, jobs.scheduler, runner.cache, news
+        self._chunk_tokens = max(CHUNK_BYTES // max(self._cache.token_bytes, 1), 1)
+        self._channels: dict[str, _Channel] = {}
+
+    def turn(self, alarm: Alarm) -> None:
+        arrived = [self.arrivals.popleft() for _ in range(len(self.arrivals))]
+        self._serve_all()  # first, since a connection to a receiver's previous process must not fail a new send
+        for address, send in arrived:
+            self._enter(address, send)
+        if not arrived:
+            connections = [channel.connection for channel in self._channels.values()]
+            wait([alarm, *connections], _TICK_SECONDS if connections else None)
+
+    def close(self) -> None:
+        while self._channels:
+            self._channels.popitem()[1].connection.close()
+
+    def _enter(self, address: str, send: SendJob) -> None:
         if address not in self._channels:
             try:
                 connection = self._transport.connect(address, Done | Failed, CONNECT_SECONDS)
             except SetupError as error:
-                raise Unavailable(f"the KV cannot reach its receiver: {error.message}") from None
+                self._fail(send, f"the KV cannot reach its receiver: {error.message}")
+                return
             self._channels[address] = _Channel(connection, time.monotonic())
-        return self._channels[address]
+        self._channels[address].sends[send.label] = send
 
-    def _close(self, address: str) -> None:
-        self._channels.pop(address).connection.close()
+    def _end(self, send: SendJob, reply: Done | Failed) -> None:
+        send.reply = send.reply or reply
+        self._news.ring()
+
+    def _fail(self, send: SendJob, reason: str) -> None:
+        self._end(send, Failed(send.id, Unavailable(reason).to_problem()))
+
+    def _serve_all(self) -> None:
+        now = time.monotonic()
+        for address, channel in list(self._channels.items()):
+            try:
+                self._serve(channel, now)
+            except PeerLost as error:
+                for send in channel.sends.values():
+                    self._fail(send, f"the KV did not reach its receiver: {error.message}")
+                self._channels.pop(address).connection.close()
+            else:
+                if channel.sends:
+                    channel.used_at = now
+                elif now - channel.used_at > IDLE_SECONDS:
+                    self._channels.pop(address).connection.close()
 
     def _serve(self, channel: _Channel, now: float) -> None:
         for answer in channel.connection.receive(0):
             channel.unanswered -= 1
-            if (send := channel.sends.get(answer.id)) is None or not send.live:
+            if (send := channel.sends.get(answer.id)) is None:
                 continue
             send.unanswered, send.heard_at = send.unanswered - 1, now
             if isinstance(answer, Failed):
-                self._jobs.end(send, Failed(send.id, answer.problem))
+                self._end(send, Failed(send.id, answer.problem))
             elif not send.welcomed:
                 send.welcomed = True
-                if send.sent < send.target:
-                    self._jobs.scheduler.add(send)
+                self._news.ring()
         for send in list(channel.sends.values()):
-            if send.live:
+            if send.live and not send.reply:
                 self._advance(channel, send, now)
-            if not send.live:
+            else:
                 del channel.sends[send.label]
 
     def _advance(self, channel: _Channel, send: SendJob, now: float) -> None:
         if send.unanswered and now - send.heard_at > SILENCE_SECONDS:
             raise PeerLost(f"{channel.connection.address} has not answered for {SILENCE_SECONDS:g} s")
-        while send.sent < send.computed and channel.unanswered < WINDOW_CHUNKS:
-            self._post_rows(channel, send, min(send.computed, send.sent + self._chunk_tokens), now)
-        while send.state_left and send.sent == send.computed == send.target and channel.unanswered < WINDOW_CHUNKS:
-            begin = self._cache.state_bytes - send.state_left
-            piece = self._cache.read_state(send.table.state, begin, begin + min(send.state_left, CHUNK_BYTES))
-            self._post(channel, send, begin, piece, now)
-            send.state_left -= len(piece)
+        while channel.unanswered < WINDOW_CHUNKS and (offer := send.offer).pages is send.table.pages:
+            if send.sent < offer.tokens:
+                self._post_rows(channel, send, offer, now)
+            elif send.state_left and offer.tokens == send.target:
+                self._post_state(channel, send, offer, now)
+            else:
+                break
         if send.unanswered:
             return
         if send.welcomed and send.sent == send.target and not send.state_left:
-            self._jobs.end(send, Done(send.id))
-        elif not send.welcomed or (now - send.posted_at > RENEW_SECONDS and self._jobs.scheduler.running):
+            self._end(send, Done(send.id))
+        elif not send.welcomed or (now - send.posted_at > RENEW_SECONDS and self._scheduler.running):
             # With nothing running, leases hold the pages. Two engines must not renew each other's for ever.
-            self._post_rows(channel, send, send.sent, now)
+            self._post(channel, send, send.sent, self._cache.read([], 0, 0), now)
 
-    def _post_rows(self, channel: _Channel, send: SendJob, end: int, now: float) -> None:
-        begin = send.sent if end > send.sent else 0  # one that only asks may hold no pages
-        rows = self._cache.read(send.table.pages, begin, begin + end - send.sent)
-        self._post(channel, send, send.sent, rows, now)
-        self.sent_tokens += end - send.sent
-        send.sent = end
+    def _post_rows(self, channel: _Channel, send: SendJob, offer: _Offer, now: float) -> None:
+        begin, end = send.sent, min(offer.tokens, send.sent + self._chunk_tokens)
+        if end < offer.tokens and end - end % PAGE_TOKENS > begin:
+            end -= end % PAGE_TOKENS  # whole pages are the quickest to copy
+        where, skipped = slice(begin // PAGE_TOKENS, pages_for(end)), begin - begin % PAGE_TOKENS
+        pages = offer.pages[where]
+        rows = self._cache.read(pages, begin - skipped, end - skipped)
+        if offer.pages is send.table.pages and offer.pages[where] == pages:
+            self.sent_tokens += end - begin
+            self._post(channel, send, begin, rows, now)
+            send.sent = end
+
+    def _post_state(self, channel: _Channel, send: SendJob, offer: _Offer, now: float) -> None:
+        begin = self._cache.state_bytes - send.state_left
+        piece = self._cache.read_state(offer.state, begin, begin + min(send.state_left, CHUNK_BYTES))
+        if offer.pages is send.table.pages:
+            self._post(channel, send, begin, piece, now)
+            send.state_left -= len(piece)
 
     def _post(self, channel: _Channel, send: SendJob, begin: int, data: Bytes, now: float) -> None:
         proof = send.lease.name, send.lease.secret, send.lease.fingerprint, send.token_hash
