@@ -206,7 +206,7 @@ def test_a_tool_that_is_not_strict_takes_what_generators_and_people_write(schema
 
 
 def test_arguments_come_in_any_order_and_each_once():
-    tools = [function({"properties": dict.fromkeys("abc", {"type": "integer"}), "required": ["a", "b"]})]
+    tools = [function({"properties": {name: {"type": "integer"} for name in "abc"}, "required": ["a", "b"]})]
     assert written(QWEN, hermes({"c": 1, "b": 2, "a": 3}), tools=tools)
     assert written(QWEN, hermes({"c": 1, "a": 3}), tools=tools) is None
     assert written(QWEN, hermes({"c": 1, "b": 2, "a": 3}).replace('"c"', '"a"'), tools=tools) is None
