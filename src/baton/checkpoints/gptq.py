@@ -21,7 +21,7 @@ _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}  # the first convention stores each zero point less one
 
 
-class _Settings(Struct):
+class _GptqSettings(Struct):
     bits: int
     group_size: int = -1
     desc_act: bool = False
@@ -35,7 +35,7 @@ def present_gptq(model: str, quantization: Mapping[str, Any], tensors: Mapping[s
     packing = str(quantization.get("packing_format"))
     if method != "gptq" and (method, packing) != ("auto-round", "auto_round:auto_gptq"):
         raise SetupError(f"{model} has the unsupported quantization {method!r}; Baton reads GPTQ, MXFP4 and GGUF")
-    settings = parse(quantization, _Settings, f"the quantization config of {model}")
+    settings = parse(quantization, _GptqSettings, f"the quantization config of {model}")
     layout = "marlin" if settings.is_marlin_format else settings.checkpoint_format or settings.format or "gptq"
     if layout not in _ZERO_OFFSETS:
         raise SetupError(f"{model} has the unsupported GPTQ format {layout!r}; known: {', '.join(_ZERO_OFFSETS)}")
@@ -48,7 +48,7 @@ def present_gptq(model: str, quantization: Mapping[str, Any], tensors: Mapping[s
     return presented
 
 
-def _layer(name: str, parts: dict[str, Stored], settings: _Settings, zero_offset: int) -> Stored:
+def _layer(name: str, parts: dict[str, Stored], settings: _GptqSettings, zero_offset: int) -> Stored:
     for part in _PARTS if settings.desc_act else _PARTS[:3]:
         if part not in parts:
             raise SetupError(f"{name}.{part} is missing")

@@ -27,13 +27,13 @@ class HubFailure(SetupError):
     """The hub could not be reached, or would not answer."""
 
 
-class _File(msgspec.Struct):
+class _HubFile(msgspec.Struct):
     size: int
 
 
 class _Listing(msgspec.Struct):
     format_version: int
-    files: dict[str, _File]
+    files: dict[str, _HubFile]
 
 
 class Repository:
@@ -127,7 +127,7 @@ class Repository:
             if not commit.isalnum():
                 raise ValueError(f"the hub calls its commit {commit!r}")
             tree = api.list_repo_tree(self.name, revision=commit, recursive=True)
-            files = {entry.path: _File(entry.size or 0) for entry in tree if isinstance(entry, RepoFile)}
+            files = {entry.path: _HubFile(entry.size or 0) for entry in tree if isinstance(entry, RepoFile)}
         self.commit = commit
         with suppress(OSError):  # a read-only cache costs a question at each start
             listing = msgspec.json.encode(_Listing(_LISTING_VERSION, files))

@@ -30,10 +30,10 @@ class _NamedTemplate(Struct):
     template: str
 
 
-class _Settings(Struct):
+class _TextSettings(Struct):
     chat_template: str | list[_NamedTemplate] | None = None
     eos_token_id: int | list[int] | None = None
-    text_config: "_Settings | None" = None
+    text_config: "_TextSettings | None" = None
 
 
 def text_files_in(folder: Path) -> TextFiles:
@@ -62,8 +62,8 @@ def bundle(
     } | {file: templates[name] for name, file in names.items() if name in templates}
 
 
-def _settings(path: Path) -> _Settings:
-    return parse(read_json(path, optional=True), _Settings, str(path))
+def _settings(path: Path) -> _TextSettings:
+    return parse(read_json(path, optional=True), _TextSettings, str(path))
 
 
 def _templates(folder: Path) -> dict[str, str]:

@@ -22,7 +22,7 @@ _NAMES = {"regex": "the regex", "grammar": "the grammar", "choice": "the choices
 
 
 @dataclass
-class Translation:
+class TranslatedGuide:
     grammar: str
     relaxed: list[str] = field(default_factory=list)  # for each tool that is not wholly enforced, what is not
 
@@ -33,12 +33,12 @@ def check_size(source: GuideSource) -> None:
         raise InvalidRequest(f"the guide has {size} characters, and the limit is {MAX_SOURCE_CHARACTERS}")
 
 
-def translate(source: GuideSource, force_tokens: bool) -> Translation:
+def translate(source: GuideSource, force_tokens: bool) -> TranslatedGuide:
     relaxed: list[str] = []
     root = f"%llguidance {json.dumps({'no_forcing': not force_tokens})}\nstart: @guide"
     named = [("guide", source), *((f"part{index}", part) for index, part in enumerate(source.parts))]
     grammars = [{"name": name, "lark_grammar": _lark(each, relaxed)} for name, each in named]
-    return Translation(json.dumps({"grammars": [{"lark_grammar": root}, *grammars]}), relaxed)
+    return TranslatedGuide(json.dumps({"grammars": [{"lark_grammar": root}, *grammars]}), relaxed)
 
 
 def may_relax(source: GuideSource) -> bool:

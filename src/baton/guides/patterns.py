@@ -24,11 +24,11 @@ _OPEN_QUANTIFIER = re.compile(r"\{,\d+\}")
 
 
 @dataclass
-class _Node:
+class _Asserting:
     """A part of a regex that holds an assertion. Every other part is already a regex, in a `str`."""
 
     kind: Literal["start", "end", "ahead", "not ahead", "sequence", "either"]
-    parts: list["_Node | str"]
+    parts: list["_Asserting | str"]
 
 
 @lru_cache(maxsize=1024)
@@ -36,7 +36,7 @@ def terminal(pattern: str, quoting: Quoting, whole: bool = False, flags: str = "
     """Unless `whole`, the pattern may match anywhere in the text. Raises `ValueError`."""
     tree = _Parser(pattern, quoting, flags).read()
     anything = f"{quoting.any_character()}*"
-    writer = _Writer(f"/{anything}/")
+    writer = _PatternWriter(f"/{anything}/")
     if whole and isinstance(tree, str):
         return f"/{tree or '(?:)'}/"
     if whole:
@@ -50,10 +50,10 @@ def terminal(pattern: str, quoting: Quoting, whole: bool = False, flags: str = "
 
 
 @dataclass
-class _Writer:
+class _PatternWriter:
     anything: str
 
-    def then(self, node: _Node | str, rest: str, at_start: bool | None) -> str | None:
+    def then(self, node: _Asserting | str, rest: str, at_start: bool | None) -> str | None:
         """`node` and then `rest`, up to the end of the text; None if that cannot be. `at_start` is None if unknown."""
         if len(rest) > _MAX_TERMINAL:
             raise ValueError("it has too many assertions")
@@ -82,7 +82,7 @@ class _Writer:
         return rest
 
 
-def _takes_text(node: _Node | str) -> bool:
+def _takes_text(node: _Asserting | str) -> bool:
     return isinstance(node, str) or (node.kind in ("sequence", "either") and any(map(_takes_text, node.parts)))
 
 
@@ -90,7 +90,7 @@ class _Parser:
     def __init__(self, pattern: str, quoting: Quoting, flags: str) -> None:
         self._text, self._at, self._quoting, self._flags = pattern, 0, quoting, flags
 
-    def read(self) -> _Node | str:
+    def read(self) -> _Asserting | str:
         tree = self._alternatives()
         if self._at < len(self._text):
             raise ValueError("it has an unmatched )")
@@ -112,26 +112,26 @@ class _Parser:
         self._at += 1
         return self._text[self._at - 1]
 
-    def _alternatives(self) -> _Node | str:
+    def _alternatives(self) -> _Asserting | str:
         options = [self._sequence()]
         while self._take("|"):
             options.append(self._sequence())
         if len(options) == 1:
             return options[0]
         plain = [option for option in options if isinstance(option, str)]
-        return f"(?:{'|'.join(plain)})" if len(plain) == len(options) else _Node("either", options)
+        return f"(?:{'|'.join(plain)})" if len(plain) == len(options) else _Asserting("either", options)
 
-    def _sequence(self) -> _Node | str:
-        parts: list[_Node | str] = []
+    def _sequence(self) -> _Asserting | str:
+        parts: list[_Asserting | str] = []
         while self._at < len(self._text) and self._text[self._at] not in "|)":
             part = self._repeated(self._atom())
             if parts and isinstance(part, str) and isinstance(parts[-1], str):
                 parts[-1] += part
             elif part:
                 parts.append(part)
-        return _Node("sequence", parts) if len(parts) > 1 else parts[0] if parts else ""
+        return _Asserting("sequence", parts) if len(parts) > 1 else parts[0] if parts else ""
 
-    def _repeated(self, atom: _Node | str) -> _Node | str:
+    def _repeated(self, atom: _Asserting | str) -> _Asserting | str:
         if self._match(_OPEN_QUANTIFIER):
             raise ValueError("{,n} means different things to different languages")
         if not (quantifier := self._match(_QUANTIFIER)):
@@ -140,13 +140,13 @@ class _Parser:
             return f"(?:{atom}){quantifier[1]}"
         if quantifier[1] != "?":
             raise ValueError("it repeats an assertion")
-        return _Node("either", [atom, ""])
+        return _Asserting("either", [atom, ""])
 
-    def _atom(self) -> _Node | str:
+    def _atom(self) -> _Asserting | str:
         if self._take("^") or self._take(r"\A"):
-            return _Node("start", [])
+            return _Asserting("start", [])
         if self._take("$") or self._take(r"\z") or self._take(r"\Z"):
-            return _Node("end", [])
+            return _Asserting("end", [])
         match one := self._next():
             case "(":
                 return self._group()
@@ -162,7 +162,7 @@ class _Parser:
             return self._quoting.character(one)
         return self._quoting.one_of(one if len(one) > 1 else f"[{escaped(one)}]", "i" in self._flags)
 
-    def _group(self) -> _Node | str:
+    def _group(self) -> _Asserting | str:
         outer, head = self._flags, self._match(_GROUP)
         if head is None and self._take("?"):
             raise ValueError("it has a look-behind or an unknown kind of group")
@@ -173,7 +173,7 @@ class _Parser:
         self._next()
         self._flags = outer
         if head and head["ahead"]:
-            return _Node("ahead" if head["ahead"] == "=" else "not ahead", [body])
+            return _Asserting("ahead" if head["ahead"] == "=" else "not ahead", [body])
         return body
 
     def _escape(self) -> str:

@@ -15,7 +15,7 @@ import threading
 
 import msgspec
 
-from baton.guides.grammar import Translation, describe, translate
+from baton.guides.grammar import TranslatedGuide, describe, translate
 from baton.guides.matcher import Matcher
 from baton.guides.vocabulary import Vocabulary
 from baton.request.errors import InvalidRequest
@@ -41,7 +41,7 @@ class _Job(msgspec.Struct):
 
 
 class _Outcome(msgspec.Struct):
-    translation: Translation | None = None
+    translation: TranslatedGuide | None = None
     refusal: str = ""
     status: int = 0  # how the process ended, if it gave neither
 
@@ -52,7 +52,7 @@ class Trial:
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
 
-    def translate(self, source: GuideSource, vocabulary: Vocabulary, seconds: float) -> Translation:
+    def translate(self, source: GuideSource, vocabulary: Vocabulary, seconds: float) -> TranslatedGuide:
         """A grammar's ordinary faults are left to the real compilation."""
         named = {tag.encode() for each in (source, *source.parts) for tag in _TAG.findall(each.text)}
         tags = [vocabulary.tokens[token_id] for token_id in vocabulary.special_ids]
@@ -128,7 +128,7 @@ def _run(line: bytes) -> None:
     os._exit(0)
 
 
-def _tried(job: _Job) -> Translation:
+def _tried(job: _Job) -> TranslatedGuide:
     """A vocabulary of single bytes stands in for the model's, which would take long to load."""
     translation = translate(job.source, job.force_tokens)
     tokens = [*(bytes([byte]) for byte in range(256)), b"<eos>", b"<any>", *job.tags]

@@ -14,7 +14,7 @@ from baton.models.settings import Count, Positive, activation
 from baton.request.errors import SetupError
 
 
-class Config(Struct, kw_only=True):
+class BertConfig(Struct, kw_only=True):
     model_type: str = "bert"
     architectures: list[str] | None = None
     vocab_size: Count = 30522
@@ -34,7 +34,7 @@ class Config(Struct, kw_only=True):
 
 
 def load(build: Builder) -> Network:
-    name, config = build.checkpoint.name, build.checkpoint.settings(Config)
+    name, config = build.checkpoint.name, build.checkpoint.settings(BertConfig)
     pooling, is_bert = Pooling.of(build.checkpoint), config.model_type == "bert"
     first_position = 0 if is_bert else 1 + (1 if config.pad_token_id is None else config.pad_token_id)
     context = pooling.context(config.max_position_embeddings - first_position)
@@ -52,7 +52,7 @@ def load(build: Builder) -> Network:
     return Network(build.linear(Activate(x, "tanh"), score, 1, bias=True), None, context, task="rerank")
 
 
-def _encode(build: Builder, config: Config, first_position: int) -> Operation:
+def _encode(build: Builder, config: BertConfig, first_position: int) -> Operation:
     width, heads, epsilon = config.hidden_size, config.num_attention_heads, config.layer_norm_eps
     function, size = activation(config.hidden_act), width // heads
     build.checkpoint.check_depth("encoder.layer", config.num_hidden_layers)

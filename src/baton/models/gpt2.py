@@ -10,7 +10,7 @@ from baton.models.settings import Count, Positive, activation
 from baton.request.errors import SetupError
 
 
-class Config(Struct, kw_only=True):
+class Gpt2Config(Struct, kw_only=True):
     vocab_size: Count = 50257
     n_positions: Count = 1024
     n_embd: Count = 768
@@ -25,7 +25,7 @@ class Config(Struct, kw_only=True):
 
 
 def load(build: Builder) -> Network:
-    config = build.checkpoint.settings(Config)
+    config = build.checkpoint.settings(Gpt2Config)
     width, inner, epsilon = config.n_embd, config.n_inner or 4 * config.n_embd, config.layer_norm_epsilon
     heads, size = config.n_head, config.n_embd // config.n_head
     if width % heads:

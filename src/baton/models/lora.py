@@ -39,7 +39,7 @@ _NOT_IMPLEMENTED = (
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-class _Settings(Struct):
+class _AdapterSettings(Struct):
     peft_type: str = "LORA"
     r: Annotated[int, Meta(gt=0)] = 8
     lora_alpha: float = 8
@@ -78,9 +78,9 @@ def load_adapter(source: str, network: Network, loader: Loader) -> LoadedAdapter
     return LoadedAdapter(ordered, digest.hexdigest())
 
 
-def _settings(source: str, config: dict[str, Any]) -> _Settings:
+def _settings(source: str, config: dict[str, Any]) -> _AdapterSettings:
     given = {name: value for name, value in config.items() if value is not None}
-    settings = parse(given, _Settings, f"adapter_config.json of {source}")
+    settings = parse(given, _AdapterSettings, f"adapter_config.json of {source}")
     refused = [name for name in _NOT_IMPLEMENTED if config.get(name)]
     if settings.peft_type.upper() != "LORA":
         refused.append(f"peft_type {settings.peft_type}")
@@ -125,7 +125,7 @@ def _plain(module: str) -> str:
     return module
 
 
-def _scale(settings: _Settings, module: str, rank: int) -> float:
+def _scale(settings: _AdapterSettings, module: str, rank: int) -> float:
     try:
         patterns = (settings.alpha_pattern or {}).items()
         alpha = next(

@@ -51,7 +51,7 @@ class Family:
 
     @property
     def habits(self) -> Habits:
-        calls = next((each for each in FORMATS if type(each).__name__ == self.format), None)
+        calls = next((each for each in FORMATS if type(each).__name__ == f"{self.format}Format"), None)
         return Habits(calls, True, (calls and calls.thought) or THINK_TAGS, False, True, True, True, (), ())
 
     def thought(self, text: str, begun: bool = False) -> str:

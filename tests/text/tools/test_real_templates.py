@@ -111,7 +111,7 @@ def test_the_format_is_found_and_the_prompt_has_the_ids_of_transformers(name, wo
         thought = {}
     for sent, parsed in [([], []), (call(1, json.dumps(ARGUMENTS), None, **thought), call(1, ARGUMENTS, **thought))]:
         text, plan = renderer_of(name, words).render(Conversation(messages=START + sent, tools=TOOLS))
-        assert type(plan.spelling).__name__ == FORMAT_OF[name]
+        assert type(plan.spelling).__name__ == f"{FORMAT_OF[name]}Format"
         if sent and name in ("lfm2", "LFM2.5-Instruct"):  # they leave calls to the text
             assert '<|tool_call_start|>[write(lines=["a", "é"], path=' in text
         else:

@@ -29,7 +29,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     shape: tuple[int, ...]  # slowest axis first
     type: str  # such as "Q4_K"
     path: Path
@@ -41,7 +41,7 @@ class Entry:
 class Header:
     path: Path  # of the first part
     metadata: dict[str, Any]
-    tensors: dict[str, Entry]  # of all parts
+    tensors: dict[str, TensorEntry]  # of all parts
 
     def section(self, prefix: str, schema: type[T]) -> T:
         """The keys under `prefix`, with underscores for their remaining dots."""
@@ -139,7 +139,7 @@ class _Cursor:
         placed = {name: replace(entry, offset=start + entry.offset) for name, entry in tensors.items()}
         return Header(path, metadata, placed)
 
-    def _tensor(self, path: Path) -> tuple[str, Entry]:
+    def _tensor(self, path: Path) -> tuple[str, TensorEntry]:
         (name,), (axes,) = self._strings(1), self._unpack("I")
         if not 1 <= axes <= 4:
             raise ValueError(f"the tensor {name!r:.80} has {axes} axes")
@@ -150,7 +150,7 @@ class _Cursor:
         if 0 in sizes or sizes[0] % block_values:
             raise ValueError(f"the tensor {name!r:.80} has the impossible shape {sizes}")
         size = math.prod(sizes) // block_values * block_bytes
-        return name, Entry(tuple(reversed(sizes)), kind, path, offset, size)
+        return name, TensorEntry(tuple(reversed(sizes)), kind, path, offset, size)
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:

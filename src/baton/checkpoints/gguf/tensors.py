@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from baton.checkpoints.gguf.blocks import blocks_of, is_readable, to_floats
-from baton.checkpoints.gguf.header import Entry
+from baton.checkpoints.gguf.header import TensorEntry
 from baton.checkpoints.gguf.narrow import NARROW_TYPES, as_q8_0
 from baton.checkpoints.stored import BFLOAT16, Stored, map_array
 from baton.checkpoints.weights import NATIVE_TYPES, Blocks
@@ -23,12 +23,12 @@ _Values = NDArray[Any] | Blocks
 @dataclass(frozen=True)
 class GgufTensor:
     label: str  # for errors
-    entry: Entry
+    entry: TensorEntry
     shape: tuple[int, ...]  # after the steps
     steps: tuple[Callable[[_Values], _Values], ...] = ()
 
     @classmethod
-    def of(cls, name: str, entry: Entry) -> "GgufTensor":
+    def of(cls, name: str, entry: TensorEntry) -> "GgufTensor":
         label, kind = f"{entry.path}: {name}", entry.type
         if kind not in (*_FLOATS, *NATIVE_TYPES, *NARROW_TYPES) and not is_readable(Type[kind]):
             raise SetupError(f"{label} has the unsupported quantization {kind}")

@@ -13,7 +13,7 @@ from typing import Any
 
 from baton.checkpoints.tokenizer import steps
 from baton.checkpoints.tokenizer.parts import AddedToken, Parts
-from baton.checkpoints.tokenizer.settings import Options, Settings
+from baton.checkpoints.tokenizer.settings import Settings, TokenizerOptions
 from baton.checkpoints.tokenizer.steps import Step
 from baton.request.errors import SetupError
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inputs:
-    options: Options
+    options: TokenizerOptions
     parts: Parts
     special: Mapping[str, str]  # by name
     ids: Mapping[str, int]  # of added tokens

@@ -24,7 +24,7 @@ class AddedToken(Struct):
     special: bool = False
 
 
-class _File(Struct):
+class _WholeTokenizer(Struct):
     model: dict[str, Raw]
     added_tokens: list[AddedToken] = []
     normalizer: dict[str, Any] | None = None
@@ -45,7 +45,7 @@ class Parts:
         path = folder / "tokenizer.json"
         if not path.exists():
             return cls(path, _older_model(folder), [], {})
-        file = _decode(path, read_text(path), _File)
+        file = _decode(path, read_text(path), _WholeTokenizer)
         if "vocab" not in file.model:
             raise SetupError(f"{path} is damaged: it has no vocabulary")
         steps = {name: getattr(file, name) for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder")}

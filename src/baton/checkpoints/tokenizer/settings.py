@@ -15,7 +15,7 @@ USUAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", 
 _REFUSED = ("split_special_tokens", "sanitize_control_tokens")
 
 
-class Options(Struct):
+class TokenizerOptions(Struct):
     tokenizer_class: str | None = None
     add_prefix_space: bool | None = None
     legacy: bool | None = None
@@ -33,7 +33,7 @@ class _Lists(Struct):
 
 @dataclass
 class Settings:
-    options: Options
+    options: TokenizerOptions
     numbered: list[AddedToken]  # by id
     named: dict[str, AddedToken | None]  # None turns off the class's default
     unnamed: list[AddedToken]  # special too
@@ -65,7 +65,7 @@ def read_settings(folder: Path, parts: Parts) -> Settings:
         special = {token.content for token in (*map(by_name.get, USUAL_NAMES), *unnamed) if token}
         numbered = _older_added_tokens(folder, special) | {token.id: token for token in parts.added}
     in_order = [replace(token, id=number) for number, token in sorted(numbered.items())]
-    return Settings(parse(values, Options, source), in_order, by_name, unnamed)
+    return Settings(parse(values, TokenizerOptions, source), in_order, by_name, unnamed)
 
 
 def _extras(lists: _Lists) -> tuple[list[AddedToken], dict[str, str | AddedToken]]:

@@ -35,11 +35,11 @@ def to_lark(schema: Any, notation: Notation | None = None, exact: bool = True) -
 
     With a `notation` the value is a call's arguments.
     """
-    writer = _Writer(schema, notation, exact)
+    writer = _SchemaWriter(schema, notation, exact)
     return writer.grammar(), list(dict.fromkeys(writer.relaxed))
 
 
-class _Writer:
+class _SchemaWriter:
     def __init__(self, schema: Any, notation: Notation | None, exact: bool) -> None:
         reader = SchemaReader(schema, forgiving=not exact)
         self.relaxed = reader.ignored

@@ -16,7 +16,7 @@ from baton.text.tools.thoughts import Thought
 _QUOTE = '<|"|>'
 
 
-class Gemma4(CallFormat):
+class Gemma4Format(CallFormat):
     marker = "<|tool_call>"
     sign = r"<\|tool_call>call:NAME\{KEY:"
     thought = Thought(("<|channel>", "thought"), ("<channel|>",), "\n")

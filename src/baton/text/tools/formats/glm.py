@@ -15,7 +15,7 @@ _KEY, _KEY_END, _VALUE, _VALUE_END, _END = "<arg_key>", "</arg_key>", "<arg_valu
 _NEWLINE = '"\\n"?'
 
 
-class Glm(CallFormat):
+class GlmFormat(CallFormat):
     marker = "<tool_call>"
     sign = r"<tool_call>NAME\n?<arg_key>KEY</arg_key>"
 

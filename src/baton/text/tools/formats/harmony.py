@@ -20,7 +20,7 @@ _START, _CHANNEL, _TYPE, _BODY, _END = "<|start|>", "<|channel|>", "<|constrain|
 _RECIPIENT = " to=functions."
 
 
-class Harmony(CallFormat):
+class HarmonyFormat(CallFormat):
     marker = _CHANNEL
     sign = r"to=functions\.NAME<\|channel\|>commentary"
     thought = Thought((_CHANNEL, "analysis", _BODY), (_END,))

@@ -16,7 +16,7 @@ from baton.text.tools.grammar import ReplyGrammar
 from baton.text.tools.parser import ReplyParser
 
 
-class Hermes(CallFormat):
+class HermesFormat(CallFormat):
     marker = "<tool_call>"
     sign = r'<tool_call>\s*\{"name": "NAME", "arguments":'
 

@@ -18,7 +18,7 @@ _END = "<|tool_call_end|>"
 _COMMA = "/, ?/"
 
 
-class Lfm2(CallFormat):
+class Lfm2Format(CallFormat):
     marker = "<|tool_call_start|>"
     sign = r"<\|tool_call_start\|>\[NAME\(KEY="
 

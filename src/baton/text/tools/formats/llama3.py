@@ -21,7 +21,7 @@ _TYPE = ('"type"', ":", '"function"', ",")
 _KEYS = ('"parameters"', '"arguments"')
 
 
-class Llama3(CallFormat):
+class Llama3Format(CallFormat):
     marker = "<|python_tag|>"
     sign = r'\{"name": "NAME", "parameters": \{"KEY": "VALUE"'
 

@@ -19,7 +19,7 @@ from baton.text.tools.thoughts import Thought
 _ID = "[A-Za-z0-9]{9}"  # the templates refuse any other. One that the model writes is dropped, since it may repeat
 
 
-class Mistral(CallFormat):
+class MistralFormat(CallFormat):
     marker = "[TOOL_CALLS]"
     sign = r"\[TOOL_CALLS\]NAME(\[CALL_ID\]\w+)?\[ARGS\]"
     thought = Thought(("[THINK]",), ("[/THINK]",))
@@ -38,7 +38,7 @@ class Mistral(CallFormat):
         return list(map(_with_short_ids, messages))
 
 
-class MistralList(Mistral):
+class MistralListFormat(MistralFormat):
     sign = r'\[TOOL_CALLS\] ?\[\{"name": "NAME"'
 
     def calls(self, grammar: ReplyGrammar, arguments: dict[str, str], parallel: bool) -> str:

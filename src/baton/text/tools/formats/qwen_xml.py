@@ -19,7 +19,7 @@ from baton.text.tools.parser import ReplyParser
 _KEY, _KEY_END, _VALUE_END, _END = "<parameter=", ">\n", "</parameter>", "</function>"
 
 
-class QwenXml(CallFormat):
+class QwenXmlFormat(CallFormat):
     marker = "<tool_call>"
     sign = r"<tool_call>\s*<function=NAME>\s*<parameter=KEY>"
 
