@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}  # repository -> commit or "main" -> (commit, file -> bytes)
         self.gated = set()
         self.takes_ranges = True
+        self.lists_commits = True
         self.is_down = False
         self.asked = []
         self.sent = {}  # file -> bytes of it
@@ -49,6 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.commits[repository][revision]
         if api and api[2] == "tree":
+            if revision != "main" and not hub.lists_commits:
+                return self.reply(404, b"{}")
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()
             ]

@@ -150,6 +150,15 @@ def test_a_partly_filled_cache_is_completed_at_its_own_commit(hub):
     assert hub.sent["model.safetensors"] == len(files["model.safetensors"])
 
 
+def test_a_mirror_that_lists_only_branches_gives_a_model_and_completes_one(hub):
+    hub.lists_commits = False
+    for name in ("org/new", "org/begun"):
+        hub.publish(name, files_of(tiny_llama()))
+    hf_hub_download("org/begun", "config.json")
+    expected = open_checkpoint(tiny_llama()).content_hash
+    assert open_checkpoint("org/new").content_hash == open_checkpoint("org/begun").content_hash == expected
+
+
 def test_a_copy_that_the_hubs_own_tool_made_needs_no_hub(hub):
     hub.publish("org/tiny", files_of(tiny_llama()))
     snapshot_download("org/tiny")

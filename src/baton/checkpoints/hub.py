@@ -123,10 +123,12 @@ class Repository:
         with self._errors():
             api = HfApi()
             # Of the two calls only this one takes a time limit, so it is made even if the commit is known.
-            commit = str(api.model_info(self.name, revision=self.commit or "main", timeout=_TIMEOUT_SECONDS).sha)
-            if not commit.isalnum():
-                raise ValueError(f"the hub calls its commit {commit!r}")
-            tree = api.list_repo_tree(self.name, revision=commit, recursive=True)
+            newest = str(api.model_info(self.name, revision="main", timeout=_TIMEOUT_SECONDS).sha)
+            if not newest.isalnum():
+                raise ValueError(f"the hub calls its commit {newest!r}")
+            commit = self.commit or newest
+            revision = "main" if commit == newest else commit  # some mirrors list only branches
+            tree = api.list_repo_tree(self.name, revision=revision, recursive=True)
             files = {entry.path: _HubFile(entry.size or 0) for entry in tree if isinstance(entry, RepoFile)}
         self.commit = commit
         with suppress(OSError):  # a read-only cache costs a question at each start
