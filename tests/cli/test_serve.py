@@ -58,6 +58,7 @@ def test_the_start_ends_with_the_facts_and_a_curl_line_that_works(server):
     banner = server.log.partition("Baton is ready at ")[2]
     assert banner.startswith(server.url)
     assert "it's tiny (as stored)" in banner and "131,072 tokens" in banner and "1 thread" in banner
+    assert [server.metric(f"baton_{name}_seconds_count") for name in ("queue_wait", "first_token")] == [0, 0]
     command = shlex.split(re.search(r"curl .*", banner)[0])
     reply = subprocess.run([*command, "--noproxy", "*"], capture_output=True, check=True).stdout
     assert json.loads(reply)["choices"][0]["message"]["role"] == "assistant"

@@ -24,6 +24,7 @@ from baton.router.members.engine import Engine
 from baton.router.members.fleet import Fleet
 from baton.router.members.member import Member, log
 from baton.router.members.sources import Sources
+from baton.router.metrics import QUEUE_WAIT
 from baton.router.report import FleetState, assigned_roles, describe_member, describe_revisions, metric_families
 from baton.router.settings import RouterSettings
 from baton.router.strategies import BUILT_IN, SPLITTING, Events, Strategy, least_conn
@@ -175,6 +176,8 @@ class Router:
 
     async def metrics(self) -> list[Metric]:
         await refresh(self.fleet.engines)
+        for model in self.fleet.models:  # a series is there before the first request, at 0
+            QUEUE_WAIT.labels(model)
         return list(metric_families(self.fleet))
 
     async def leave(self, timeout: float = 30.0) -> None:
