@@ -23,13 +23,21 @@ TEXTS = [
     *(f"{marker}the {marker} a{marker}b\n{marker}" for marker in MARKERS),
 ]
 CLASSES = ["PreTrainedTokenizerFast", "TokenizersBackend", None]
+BYTE_FAMILIES = "llama mistral ministral3 qwen2 qwen3 qwen3_moe qwen3_5 qwen3_5_text qwen3_5_moe gpt2 gpt_oss granite"
+BYTE_FAMILIES += " granitemoehybrid lfm2 lfm2_moe smollm3 roberta"
 FAMILIES = {
     "bytes": (
-        ["llama", "mistral", "qwen2", "qwen3", "qwen3_5", "gpt2", "granite", "lfm2", "roberta"],
-        [*CLASSES, "GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizerFast", "RobertaTokenizer"],
+        BYTE_FAMILIES.split(),
+        [*CLASSES, "GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizerFast", "RobertaTokenizer", "GPTNeoXTokenizer"],
     ),
-    "pieces": (["llama", "mistral", "phi3", "gemma3_text"], [*CLASSES, "LlamaTokenizer", "GemmaTokenizerFast"]),
-    "words": (["bert"], [*CLASSES, "BertTokenizer"]),
+    "pieces": (
+        ["llama", "mistral", "phi3", "gemma3_text", "gemma4", "gemma4_text"],
+        [*CLASSES, "LlamaTokenizer", "GemmaTokenizerFast", "CodeLlamaTokenizer"],
+    ),
+    "words": (
+        ["bert"],
+        [*CLASSES, *(f"{name}Tokenizer" for name in ("Bert", "DistilBert", "Electra", "MobileBert"))],
+    ),
     "unigram": (["xlm-roberta", "bert"], ["PreTrainedTokenizerFast", "XLMRobertaTokenizer"]),
 }
 
@@ -79,6 +87,7 @@ def write_at_random(folder, chance):
     settings = {name: chance.random() < 0.5 for name in chance.sample(switches, 3)} | some_tokens(typed=True)
     settings |= {"tokenizer_class": named} if named else {}
     settings |= {"added_tokens_decoder": listed} if chance.random() < 0.5 else {}
+    settings |= {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}} if named and chance.random() < 0.2 else {}
     files = {"config": {"model_type": family}, "tokenizer": file, "tokenizer_config": settings}
     files |= {"special_tokens_map": some_tokens(typed=False)} if chance.random() < 0.5 else {}
     files |= {"added_tokens": {"<other>": len(file["model"]["vocab"])}} if chance.random() < 0.3 else {}
@@ -90,7 +99,7 @@ def write_at_random(folder, chance):
 def assert_as_in_transformers(folder):
     from transformers import AutoTokenizer
 
-    expected, actual = AutoTokenizer.from_pretrained(folder), Tokenizer.load(str(folder))
+    expected, actual = AutoTokenizer.from_pretrained(folder, trust_remote_code=False), Tokenizer.load(str(folder))
     assert actual.config == expected.special_tokens_map, folder
     assert actual.added_tokens == expected.added_tokens_encoder, folder
     stated = json.loads(actual.files["tokenizer.json"])["added_tokens"]  # engines read the ids from here
@@ -134,11 +143,24 @@ def test_settings_that_would_give_other_ids_are_refused(tmp_path, name):
         read_text_files(copy_with(tmp_path, **{name: True}))
 
 
-def test_an_unknown_class_and_an_empty_template_are_warned_of(tmp_path, caplog):
+def test_an_unknown_class_is_refused_and_the_advice_works(tmp_path):
+    with pytest.raises(SetupError, match=r"BertJapaneseTokenizer.*PreTrainedTokenizerFast"):
+        read_text_files(copy_with(tmp_path, tokenizer_class="BertJapaneseTokenizer"))
+    with pytest.raises(SetupError, match="auto_map"):
+        read_text_files(copy_with(tmp_path, tokenizer_class=None, auto_map={"AutoTokenizer": ["own.Tokenizer", None]}))
+    assert_as_in_transformers(copy_with(tmp_path, tokenizer_class="PreTrainedTokenizerFast"))
+
+
+def test_a_sentencepiece_model_alone_is_refused_by_name(tmp_path):
+    Path(copy_with(tmp_path), "tokenizer.json").rename(tmp_path / "tokenizer.model")
+    with pytest.raises(SetupError, match=r"tokenizer\.model.*save_pretrained"):
+        read_text_files(str(tmp_path))
+
+
+def test_an_empty_template_is_warned_of(tmp_path, caplog):
     (tmp_path / "chat_template.jinja").write_text("\n")
-    files = read_text_files(copy_with(tmp_path, tokenizer_class="NovelTokenizer"))
-    assert files["tokenizer.json"] == read_text_files(tiny_llama())["tokenizer.json"]
-    assert "NovelTokenizer" in caplog.text and "is empty" in caplog.text
+    read_text_files(copy_with(tmp_path))
+    assert "is empty" in caplog.text
 
 
 def test_small_files_as_other_editors_save_them(tmp_path):

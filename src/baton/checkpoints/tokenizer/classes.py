@@ -4,7 +4,6 @@ A named class takes only the vocabulary, the merges and the post-processor from 
 steps itself, with the options of tokenizer_config.json, so the file alone does not say which ids a text gets.
 """
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,8 +15,6 @@ from baton.checkpoints.tokenizer.parts import AddedToken, Parts
 from baton.checkpoints.tokenizer.settings import Settings, TokenizerOptions
 from baton.checkpoints.tokenizer.steps import Step
 from baton.request.errors import SetupError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,6 +49,10 @@ def _gpt2(given: Inputs) -> dict[str, Any]:
     return {"model": {"type": "BPE"}, "pre_tokenizer": words, "decoder": steps.byte_level()}
 
 
+def _gpt_neox(given: Inputs) -> dict[str, Any]:
+    return _gpt2(given) | {"normalizer": steps.NFC, "post_processor": None}
+
+
 def _qwen(words: str, given: Inputs) -> dict[str, Any]:
     split = steps.split_into(words, bool(given.options.add_prefix_space))
     return _gpt2(given) | {"normalizer": steps.NFC, "pre_tokenizer": split}
@@ -63,6 +64,15 @@ def _llama(given: Inputs) -> dict[str, Any]:
         "model": {"type": "BPE", "fuse_unk": True, "byte_fallback": True},
         "pre_tokenizer": _metaspace("never" if not prefixed else "always" if given.options.legacy else "first", False),
         "decoder": steps.sentencepiece_decoder(prefixed),
+    }
+
+
+def _code_llama(given: Inputs) -> dict[str, Any]:
+    return {
+        "model": _gemma(given)["model"],
+        "pre_tokenizer": _metaspace("never" if given.options.add_prefix_space is False else "first", False),
+        "post_processor": given.framing("bos A", "bos B", 1),
+        "decoder": steps.sentencepiece_decoder(True),
     }
 
 
@@ -111,24 +121,26 @@ _END = "<|endoftext|>"
 _QWEN_TOKENS = {"eos": _END, "unk": _END, "pad": _END}
 _LLAMA_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _ROBERTA_TOKENS = _LLAMA_TOKENS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
+_INFILLING_TOKENS = {"prefix": "▁<PRE>", "middle": "▁<MID>", "suffix": "▁<SUF>", "eot": "▁<EOT>", "fill": "<FILL_ME>"}
+_BERT = TokenizerClass(_bert, {name: f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")})
 _CLASSES = {
     _PLAIN: TokenizerClass(),
     "PreTrainedTokenizer": TokenizerClass(),
     "GPT2Tokenizer": TokenizerClass(_gpt2, {"bos": _END, "eos": _END, "unk": _END}),
+    "GPTNeoXTokenizer": TokenizerClass(_gpt_neox, {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"}),
     "Qwen2Tokenizer": TokenizerClass(partial(_qwen, steps.QWEN2_WORDS), _QWEN_TOKENS, resets_special_tokens=True),
     "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, steps.QWEN3_5_WORDS), _QWEN_TOKENS),
     "LlamaTokenizer": TokenizerClass(_llama, _LLAMA_TOKENS),
+    "CodeLlamaTokenizer": TokenizerClass(_code_llama, _LLAMA_TOKENS | _INFILLING_TOKENS),
     "GemmaTokenizer": TokenizerClass(_gemma, {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}),
-    "BertTokenizer": TokenizerClass(
-        _bert, {name: f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
-    ),
+    **{f"{name}Tokenizer": _BERT for name in ("Bert", "DistilBert", "Electra", "MobileBert")},
     "RobertaTokenizer": TokenizerClass(_roberta, _ROBERTA_TOKENS),
     "XLMRobertaTokenizer": TokenizerClass(_xlm_roberta, _ROBERTA_TOKENS),
 }
 _MISTRALS = ("mistral", "mistral3", "ministral3")
 # By model_type: the class that is used whatever the files name, and the class for files that name none.
 _IMPOSED = {
-    **dict.fromkeys((*_MISTRALS, "phi3", "granite"), _PLAIN),
+    **dict.fromkeys((*_MISTRALS, "phi3", "granite", "granitemoehybrid"), _PLAIN),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",
 }
@@ -146,13 +158,19 @@ _USUAL = {
 def class_of(folder: Path, settings: Settings, config: Mapping[str, Any], parts: Parts) -> TokenizerClass:
     family = str(config.get("model_type"))
     named = str(settings.options.tokenizer_class or config.get("tokenizer_class") or "").removesuffix("Fast")
-    name = _IMPOSED.get(family) or named or _USUAL.get(family, _PLAIN)
+    # Where a folder brings a class of its own, transformers corrects nothing, even if it does not run that code.
+    as_named = (named or "auto_map") if settings.options.has_own_code else ""
+    name = as_named or _IMPOSED.get(family) or named or _USUAL.get(family, _PLAIN)
     is_byte_level = parts.step("pre_tokenizer", "ByteLevel") or parts.step("decoder", "ByteLevel")
-    if name == "LlamaTokenizer" and is_byte_level:  # a common mistake, which transformers forgives
+    if name == "LlamaTokenizer" and is_byte_level and not as_named:  # a common mistake, which transformers forgives
         name = _PLAIN
     if name not in _CLASSES:
-        log.warning("%s names the tokenizer class %s, which Baton lacks; tokenizer.json is used as it is", folder, name)
-    found = _CLASSES.get(name, _CLASSES[_PLAIN])
+        raise SetupError(
+            f"{folder} names the tokenizer class {name!r:.80}, which Baton lacks, so it could give other ids than"
+            ' transformers. To use tokenizer.json as it is, set "tokenizer_class" to "PreTrainedTokenizerFast" in'
+            " tokenizer_config.json"
+        )
+    found = _CLASSES[name]
     if not found.build and not parts.path.exists():
         raise SetupError(f"{folder} has no tokenizer.json, and names no class that is built without one")
     if family in _MISTRALS and settings.options.fix_mistral_regex and (split := parts.step("pre_tokenizer", "Split")):

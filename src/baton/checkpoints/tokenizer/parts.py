@@ -91,4 +91,7 @@ def _older_model(folder: Path) -> dict[str, Any]:
         lines = read_text(folder / "merges.txt").split("\n")
         merges = [line for line in lines if line and not line.startswith("#version")]
         return {"vocab": Raw(msgspec.json.encode(read_json(folder / "vocab.json"))), "merges": merges}
-    raise SetupError(f"{folder} has no tokenizer.json; in transformers, a tokenizer's save_pretrained writes one")
+    raise SetupError(
+        f"{folder} has no tokenizer.json, and Baton reads neither tokenizer.model nor tekken.json. In transformers,"
+        " AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) writes one from those"
+    )

@@ -23,6 +23,11 @@ class TokenizerOptions(Struct):
     tokenize_chinese_chars: bool = True
     strip_accents: bool | None = None
     fix_mistral_regex: bool | None = None
+    auto_map: dict[str, Any] | list[Any] | None = None
+
+    @property
+    def has_own_code(self) -> bool:
+        return isinstance(self.auto_map, list) or (self.auto_map or {}).get("AutoTokenizer") is not None
 
 
 class _Lists(Struct):
