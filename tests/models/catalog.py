@@ -50,6 +50,8 @@ MINISTRAL3_ROPE = {
     "llama_4_scaling_beta": 0.3,
 }
 GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.05, "residual_multiplier": 0.5, "logits_scaling": 0.8}
+GRANITE_4 = GRANITE | {"layer_types": [FULL] * 2, "shared_intermediate_size": 96}
+GRANITE_4 |= {"num_local_experts": 0, "num_experts_per_tok": 0}
 
 FAMILIES = {
     "llama": ("llama", decoder(4, 1, 512, dtype="bfloat16")),
@@ -117,6 +119,8 @@ FAMILIES = {
         decoder(2, 1, 64, no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=20),
     ),
     "granite": ("granite", decoder(2, 1, 128, **GRANITE)),
+    "granite 4": ("granitemoehybrid", decoder(2, 1, 128, **GRANITE_4, position_embedding_type="rope")),
+    "granite 4 without RoPE": ("granitemoehybrid", decoder(2, 1, 128, **GRANITE_4)),
     "ministral3": ("ministral3", decoder(2, 1, 64, head_dim=128, rope_parameters=MINISTRAL3_ROPE)),
 }
 

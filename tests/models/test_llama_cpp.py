@@ -28,7 +28,7 @@ from tests.support.models import write_tokenizer
 from tests.support.servers import Server, free_port, wait_for
 
 SAME = ["qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4 with shared KV", "gemma4 with experts", "gpt_oss", "lfm2"]
-SAME += ["lfm2_moe", "phi3 with LongRoPE", "smollm3", "granite", "ministral3"]
+SAME += ["lfm2_moe", "phi3 with LongRoPE", "smollm3", "granite", "granite 4", "ministral3"]
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 3.0}
 TRUNCATED = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": True}
 CASES = {name: FAMILIES[name] for name in SAME} | {

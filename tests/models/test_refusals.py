@@ -26,6 +26,8 @@ def load_with(folder, change):
         ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "bert"}, "bert"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 0, "layer_types": ["mamba", "attention"]}, "Mamba"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}, "experts"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 10.0}}}, "layer type"),

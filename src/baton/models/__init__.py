@@ -41,6 +41,7 @@ _FAMILIES: dict[str, Callable[[Builder], Network]] = {  # by model_type
     "gpt2": gpt2.load,
     "gpt_oss": gpt_oss.GptOss.load,
     "granite": granite.Granite.load,
+    "granitemoehybrid": granite.Granite4.load,
     "lfm2": lfm2.Lfm2.load,
     "lfm2_moe": lfm2.Lfm2Moe.load,
     "llama": llama.Decoder.load,
@@ -86,4 +87,6 @@ def _family(checkpoint: Checkpoint) -> str:
     if family not in _FAMILIES or not re.fullmatch(rf"|\w+({heads})", name):
         known = ", ".join(_FAMILIES)
         raise SetupError(f"{checkpoint.name} has the unsupported architecture {name or family!r}; known: {known}")
+    if family == "granitemoehybrid":
+        granite.refuse_hybrids(checkpoint)
     return family
