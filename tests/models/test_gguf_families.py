@@ -40,6 +40,12 @@ def test_layers_that_only_draft_are_left_out(monkeypatch):
     assert np.array_equal(baton_logits(file, TOKENS, backend), expected)
 
 
+def test_a_size_may_be_listed_for_each_layer_as_granite_4_has_it(monkeypatch):
+    backend, key = backend_on_cpu("cpu"), "granite.attention.head_count_kv"
+    expected = baton_logits(FIXTURES / "granite.gguf", TOKENS, backend)
+    assert np.array_equal(baton_logits(with_header(monkeypatch, "granite", {key: [1, 1]}), TOKENS, backend), expected)
+
+
 @pytest.mark.parametrize(
     ("family", "metadata", "named"),
     [

@@ -31,7 +31,7 @@ class _Mistral3Sizes(Sizes):
 
 def translate_llama(header: Header) -> Translation:
     translation = _translate(header, "llama", DECODER_NAMES, paired=True)
-    if window := header.section("llama", Sizes).attention_sliding_window:
+    if window := common.sizes_by_layer(header, "llama", Sizes).attention_sliding_window:
         translation.config.update(model_type="mistral", sliding_window=window)
     return translation
 
@@ -46,12 +46,14 @@ def translate_qwen3(header: Header) -> Translation:
 
 def translate_smollm3(header: Header) -> Translation:
     translation = _translate(header, "smollm3", DECODER_NAMES, paired=True)
-    translation.config["no_rope_layers"] = header.section("smollm3", _SmolLm3Sizes).attention_rope_pattern
+    sizes = common.sizes_by_layer(header, "smollm3", _SmolLm3Sizes)
+    translation.config["no_rope_layers"] = sizes.attention_rope_pattern
     return translation
 
 
 def translate_granite(header: Header) -> Translation:
-    sizes, translation = header.section("granite", _GraniteSizes), _translate(header, "granite", DECODER_NAMES, True)
+    sizes = common.sizes_by_layer(header, "granite", _GraniteSizes)
+    translation = _translate(header, "granite", DECODER_NAMES, paired=True)
     if not sizes.rope_scaling_finetuned:
         raise SetupError(f"{header.path} is a Granite without RoPE, which is not supported")
     translation.config.update(
@@ -64,7 +66,8 @@ def translate_granite(header: Header) -> Translation:
 
 
 def translate_mistral3(header: Header) -> Translation:
-    sizes, translation = header.section("mistral3", _Mistral3Sizes), _translate(header, "mistral3", DECODER_NAMES, True)
+    sizes = common.sizes_by_layer(header, "mistral3", _Mistral3Sizes)
+    translation = _translate(header, "mistral3", DECODER_NAMES, paired=True)
     translation.config["model_type"] = "ministral3"
     translation.config["rope_parameters"] |= common.yarn_betas(sizes) | {
         "mscale": 1.0,
@@ -75,7 +78,7 @@ def translate_mistral3(header: Header) -> Translation:
 
 
 def _translate(header: Header, family: str, names: Mapping[str, str], paired: bool = False) -> Translation:
-    sizes, tensors = header.section(family, Sizes), common.tensors_of(header)
+    sizes, tensors = common.sizes_by_layer(header, family, Sizes), common.tensors_of(header)
     if sizes.expert_count > 1:
         raise SetupError(f"{header.path} is a {family} mixture of experts, which is not supported")
     config = common.decoder_config(header, family, sizes)
