@@ -3,6 +3,7 @@
 import pytest
 
 from baton.request.commands import PrepRecv, RemoteSend, StageWeights, UpdateWeights
+from tests.backends.torch.device import DEVICE
 from tests.engine.harness import Driven, prompt_of, request_of
 from tests.support.models import tiny_llama
 
@@ -12,7 +13,7 @@ REQUEST = request_of(prompt_of(41), 8)
 @pytest.fixture
 def start(tmp_path):
     fleet = []
-    yield lambda **settings: Driven(tmp_path, fleet, backend="torch", device="cpu", **settings)
+    yield lambda **settings: Driven(tmp_path, fleet, backend="torch", device=DEVICE, **settings)
     for engine in list(fleet):
         engine.stop()
 

@@ -1,15 +1,20 @@
-"""The torch backend on the CPU device: everything but the Triton kernels and CUDA's own calls."""
+"""The torch backend. On the CPU device, that is everything but the Triton kernels and CUDA's own calls."""
 
 import numpy as np
 import pytest
 
 from baton.backends import create_backend
 from baton.backends.step import Draw, Span, Step
+from baton.backends.torch import executor as executing
+from baton.backends.torch import graphs
 from baton.checkpoints import open_checkpoint
 from baton.models import load_network
 from baton.request.errors import SetupError
 from baton.request.generation import Sampling
-from tests.support.logits import backend_on_cpu, baton_logits, divergence, executor_for, random_tokens
+from tests.backends.torch.device import torch_backend
+from tests.models.invented import write_invented
+from tests.models.tiny import servable
+from tests.support.logits import baton_logits, divergence, executor_for, random_tokens
 from tests.support.models import tiny_llama
 
 TOKENS = random_tokens(90)
@@ -17,7 +22,7 @@ PAGES = [3, 9, 1, 7, 5, 8]
 
 
 def fresh(quantize="none"):
-    return executor_for(tiny_llama(), backend_on_cpu("torch", quantize))
+    return executor_for(tiny_llama(), torch_backend(quantize))
 
 
 @pytest.mark.parametrize("quantize", ["none", "int4"])
@@ -36,8 +41,9 @@ def test_a_span_reads_pages_that_a_later_span_of_its_step_fills():
     assert np.array_equal(fresh().logits([Span(TOKENS[32:40], 32, PAGES, 1), Span(TOKENS[:32], 0, PAGES, 0)]), expected)
 
 
-def test_recorded_decode_steps_equal_direct_ones():
+def test_recorded_steps_equal_direct_ones(monkeypatch):
     """The recorder keeps the pass and its buffers, as a CUDA graph does, and counts the replays."""
+    monkeypatch.setattr(graphs, "SIZES", (1, 4, 8, 32))
     replays = []
 
     def record(run):
@@ -57,11 +63,41 @@ def test_recorded_decode_steps_equal_direct_ones():
     for position, count in enumerate([5, 5, 3, 1], start=14):
         spans = [Span([position], position, prompt.pages, int(i != 1)) for i, prompt in enumerate(prompts[:count])]
         assert np.array_equal(recorded.logits(spans), direct.logits(spans))
-    assert replays == [8, 8, 4, 1]
+    for length in (25, 40):  # a reply, a draft and a prompt
+        spans = [Span([7], 18, [0, 1], 1), Span([1, 2, 3], 17, [2, 3], 3), Span(TOKENS[:length], 0, [20, 21, 22], 1)]
+        assert np.array_equal(recorded.logits(spans), direct.logits(spans))
+    assert replays == [8, 8, 4, 1, 32]
+
+
+@pytest.mark.parametrize(
+    ("family", "recorded"),
+    [("granite", True), ("ministral3", True), ("qwen3_moe", False), ("lfm2", False), ("gemma3", True)],
+)
+def test_no_graph_is_recorded_of_experts_or_recurrent_layers(tmp_path, family, recorded):
+    network = load_network(open_checkpoint(str(write_invented(tmp_path, servable(family)))), torch_backend())
+    assert graphs.can_record(network) == recorded
+
+
+def test_recorded_steps_find_each_sequences_ring(tmp_path):
+    model = write_invented(tmp_path, servable("gemma3") | {"num_hidden_layers": 2, "sliding_window_pattern": 2})
+    direct, recorded = (executor_for(model, torch_backend()) for _ in range(2))
+    recorded.prepare(lambda run: run)
+    for start, end in [(0, 13), (13, 27), (27, 28)]:  # the window is 24
+        spans = [Span(TOKENS[start + n : end + n], start, [n, 2 + n], 1, state=1 - n) for n in range(2)]
+        assert np.array_equal(recorded.logits(spans), direct.logits(spans))
+
+
+def test_a_sequences_pages_may_change_between_its_steps():
+    executor, pages = fresh(), [0, 1]
+    executor.logits([Span(TOKENS[:16], 0, [5], 0), Span(TOKENS[40:56], 0, [0], 0)])
+    span = Span([3], 16, pages, 1, sequence=7)
+    before, pages[0] = executor.logits([span]), 5
+    assert np.array_equal(executor.logits([span]), fresh().logits([Span([*TOKENS[:16], 3], 0, [0, 1], 1)]))
+    assert not np.array_equal(executor.logits([span]), before)
 
 
 def test_kv_moves_between_caches():
-    backend = backend_on_cpu("torch")
+    backend = torch_backend()
     network = load_network(open_checkpoint(tiny_llama()), backend)
     source, target = (backend.cache(network.cache_shape, 4) for _ in range(2))
     expected = backend.executor(network, source, 500).logits([Span(TOKENS[:21], 0, [0, 1], 1)])
@@ -73,7 +109,8 @@ def test_kv_moves_between_caches():
         target.read([4], 0, 1)
 
 
-def test_draws_follow_their_rows_across_chunks_of_logits():
+def test_draws_follow_their_rows_across_chunks_of_logits(monkeypatch):
+    monkeypatch.setattr(executing, "_LOGIT_ROWS", 64)
     executor, span = fresh(), Span(TOKENS, 0, PAGES, 80)
     draws = [Draw(Sampling(temperature=0), 0, position) for position in range(80)]
     (results,) = executor.run(Step([Span(TOKENS, 0, PAGES, 80, draws)]))
@@ -82,9 +119,7 @@ def test_draws_follow_their_rows_across_chunks_of_logits():
 
 @pytest.mark.parametrize(("quantize", "limit"), [("int8", 2e-3), ("int4", 0.2)])
 def test_quantized_weights_stay_close(quantize, limit):
-    stored, quantized = (
-        baton_logits(tiny_llama(), TOKENS, backend_on_cpu("torch", each)) for each in ("none", quantize)
-    )
+    stored, quantized = (baton_logits(tiny_llama(), TOKENS, torch_backend(each)) for each in ("none", quantize))
     assert 0 < divergence(stored, quantized) < limit
 
 

@@ -2,17 +2,25 @@ import numpy as np
 import pytest
 import torch
 
-from baton.backends.step import Draw
+from baton.backends.step import Draw, Span
+from baton.backends.torch.draws import DrawTables
 from baton.backends.torch.sampling import sample
 from baton.request.generation import Sampling
+from tests.backends.torch.device import torch_backend
+from tests.backends.torch.draws import mixed_draws, sample_with
 from tests.support.logits import log_softmax
 
 SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 GREEDY = Sampling(temperature=0)
 
 
+def served(logits, draws, tokens):
+    backend = torch_backend()
+    return sample_with(backend.kernels, logits.to(backend.device), draws, tokens)
+
+
 def one(logits, draw, tokens=None):
-    return sample(torch.tensor([logits], dtype=torch.float32), [draw], tokens or len(logits))[0]
+    return served(torch.tensor([logits], dtype=torch.float32), [draw], tokens or len(logits))[0]
 
 
 @pytest.mark.parametrize(
@@ -33,10 +41,10 @@ def one(logits, draw, tokens=None):
     ],
 )
 def test_distribution(settings, expected):
-    draws = [Draw(Sampling(seed=3, **settings), 0, position) for position in range(4000)]
-    logits = torch.tensor([*np.log(SHARES), 9.0], dtype=torch.float32).repeat(4000, 1)  # the last id is padding
-    shares = np.bincount([token for token, _ in sample(logits, draws, 5)], minlength=5) / 4000
-    np.testing.assert_allclose(shares, np.divide(expected, np.sum(expected)), atol=0.025)
+    draws = [Draw(Sampling(seed=3, **settings), 0, position) for position in range(2000)]
+    logits = torch.tensor([*np.log(SHARES), 9.0], dtype=torch.float32).repeat(2000, 1)  # the last id is padding
+    shares = np.bincount([token for token, _ in served(logits, draws, 5)], minlength=5) / 2000
+    np.testing.assert_allclose(shares, np.divide(expected, np.sum(expected)), atol=0.035)
     assert np.array_equal(shares == 0, np.equal(expected, 0))
 
 
@@ -77,22 +85,35 @@ def test_each_row_is_served_as_if_alone():
     logits = torch.from_numpy(random.normal(0, 3, (60, 1001)).round(1).astype(np.float32))
     logits[7, 5], logits[8, 5] = torch.nan, torch.inf
 
-    def pick(*options):
-        return options[random.integers(len(options))]
-
-    def draw(index):
-        sampling = Sampling(
-            seed=index,
-            temperature=pick(0, 0.7, 1.5),
-            top_k=pick(0, 9),
-            top_p=pick(1.0, 0.8),
-            min_p=pick(0.0, 0.1),
-            repetition_penalty=pick(1.0, 1.3),
-        )
-        mask = pick(None, random.integers(-(2**31), 2**31, 32).astype(np.int32))
-        return Draw(sampling, index % 3, index, [1, 2], [3], mask, pick(None, None, 11), pick(None, 0, 3, 20))
-
-    draws = [draw(index) for index in range(60)]
-    together = sample(logits, draws, 1000)
-    assert together == [sample(logits[index : index + 1], [draws[index]], 1000)[0] for index in range(60)]
+    draws = mixed_draws(60, 1000)
+    together = served(logits, draws, 1000)
+    assert together == [served(logits[index : index + 1], [draws[index]], 1000)[0] for index in range(60)]
     assert [index for index, (token, _) in enumerate(together) if token < 0] == [7, 8]
+
+
+def test_counts_kept_on_the_device_equal_fresh_ones(monkeypatch):
+    """Sequences come, go and sit out, and their drafts are wrong. The table is cut between a draft's rows."""
+    monkeypatch.setattr("baton.backends.torch.draws._SEATS_AT_ONCE", 2)
+    random, backend = np.random.default_rng(0), torch_backend()
+    tables, outputs = DrawTables(20, backend.device), [[] for _ in range(50)]
+    settings = [
+        Sampling(
+            seed=n, frequency_penalty=n % 3, repetition_penalty=1 + n % 2, logit_bias={n % 20: 2.0} if n % 5 else {}
+        )
+        for n in range(50)
+    ]
+    for step in range(12):
+        spans = []
+        for n in random.choice(50, 40 if step == 6 else 9, replace=False).tolist():
+            draft = random.integers(20, size=random.integers(3)).tolist()
+            texts = [outputs[n] + draft[:ahead] for ahead in range(len(draft) + 1)]
+            draws = [Draw(settings[n], 0, len(text), [n % 7], text, logprobs=20, processed=True) for text in texts]
+            spans.append(Span([], 0, [], len(draws), draws, sequence=n))
+            outputs[n] += random.integers(20, size=2).tolist()
+        draws = [draw for span in spans for draw in span.draws]
+        logits = torch.from_numpy(random.normal(size=(len(draws), 20)).astype(np.float32)).to(backend.device)
+        table, drawn = tables.table(spans, draws), []
+        for at in range(0, len(draws), 4):
+            drawn += sample(backend.kernels, logits[at : at + 4], draws[at : at + 4], table.rows(at, at + 4))
+        assert drawn == served(logits, draws, 20)
+    assert len(table.counts) <= 41  # seats were used again

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.torch.device import DEVICE
+
 HERE = Path(__file__).parent
+KERNELS = {"_norm", "_activate", "_prepare", "_attend", "_finish", "_matmul", "_choose"}
 
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton has no build for this platform")
 
@@ -21,15 +24,18 @@ def run_python(*arguments, interpret):
     return done.stdout
 
 
-def test_kernels_equal_the_reference_in_the_interpreter():
-    assert " passed" in run_python("-m", "pytest", "-q", "--noconftest", HERE / "interpreted.py", interpret=True)
+def test_kernels_equal_the_reference():
+    assert " passed" in run_python(
+        "-m", "pytest", "-q", "--tb=short", "--noconftest", HERE / "interpreted.py", interpret=DEVICE == "cpu"
+    )
 
 
-def test_kernels_compile_for_sm_90():
+def test_kernels_compile_for_sm_90_without_spills():
     kernels = [json.loads(line) for line in run_python(HERE / "compile_kernels.py", "90", interpret=False).splitlines()]
-    assert {kernel["name"] for kernel in kernels} == {"_norm", "_activate", "_prepare", "_attend", "_matmul"}
+    assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
-        assert kernel["binary"] > 0
+        assert kernel["spills"] == 0, kernel
         assert kernel["shared"] <= 227 * 1024
         if kernel["name"] in ("_attend", "_matmul"):  # one kind of instruction for decode and prefill
             assert kernel["products"] == ["wgmma.mma_async"]
+            assert kernel["in_flight"] > 0, kernel  # later blocks load while one is multiplied

@@ -1,5 +1,6 @@
 """`Backend` over PyTorch."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import version
@@ -21,13 +22,14 @@ from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.executor import TorchExecutor
 from baton.backends.torch.graphs import cuda_recorder
 from baton.backends.torch.kernels import Kernels
+from baton.backends.torch.self_check import differences
 from baton.backends.torch.weights import DeviceMatrix, upload_parts
 from baton.checkpoints import footprint
 from baton.checkpoints.checkpoint import Checkpoint
 from baton.checkpoints.weights import Weight
 from baton.request.errors import SetupError
 
-_KERNEL_VERSION = 1  # raise it with any change that can alter a bit of a result
+_KERNEL_VERSION = 2  # raise it with any change that can alter a bit of a result
 _BITS = {"none": None, "int8": 8, "int4": 4}
 _KEPT_TYPES = ("Q4_0", "Q8_0")  # of GGUF; the others are widened
 _WORKING_BYTES = 2 << 30  # for one step's activations, the logits, and the graphs
@@ -36,11 +38,11 @@ _WORKING_BYTES = 2 << 30  # for one step's activations, the logits, and the grap
 class TorchBackend:
     def __init__(self, quantize: Quantize = "none", device: str | None = None, threads: int | None = None) -> None:
         self.device = _usable_device(device)
-        self._on_gpu = self.device.type == "cuda"
+        self.on_gpu = self.device.type == "cuda"
         self._quantize = quantize
         self.kernels: Kernels = reference
         torch.set_num_threads(threads or usable_threads())
-        if self._on_gpu:
+        if self.on_gpu:
             from baton.backends.torch import triton_kernels
 
             self.kernels = triton_kernels
@@ -48,19 +50,19 @@ class TorchBackend:
     @property
     def identity(self) -> str:
         """The CPU device's BLAS may order its sums by the thread count, so that is part of it there."""
-        triton = f" triton {version('triton')}" if self._on_gpu else ""
+        triton = f" triton {version('triton')}" if self.on_gpu else ""
         libraries = f"torch {torch.__version__}{triton} gguf {version('gguf')}"  # gguf widens most block formats here
         return f"{self.description}; {libraries} kernels {_KERNEL_VERSION} {self._quantize}"
 
     @property
     def description(self) -> str:
-        if self._on_gpu:
+        if self.on_gpu:
             return f"torch, {torch.cuda.get_device_name(self.device)}"
         return f"torch, cpu, {torch.backends.cpu.get_cpu_capability().lower()}, {torch.get_num_threads()} threads"
 
     @property
     def step_tokens(self) -> int:
-        return 2048 if self._on_gpu else 128
+        return 2048 if self.on_gpu else 128
 
     def matrix(self, parts: Sequence[Weight], bias: NDArray[Any] | None = None) -> Matrix:
         return self._matrix(parts, bias, _BITS[self._quantize])
@@ -69,7 +71,7 @@ class TorchBackend:
         return self._matrix([weight], None, None if exact or self._quantize == "none" else 8)
 
     def require_room(self, checkpoint: Checkpoint) -> None:
-        if not self._on_gpu:
+        if not self.on_gpu:
             footprint.require_memory(checkpoint, self._quantize, usable_memory(), _KEPT_TYPES)
 
     def caching(self, checkpoint: Checkpoint) -> AbstractContextManager[None]:
@@ -79,12 +81,21 @@ class TorchBackend:
         return footprint.describe_weights(checkpoint, self._quantize, _KEPT_TYPES)
 
     def kv_bytes_available(self) -> int:
-        if not self._on_gpu:
+        if not self.on_gpu:
             return usable_memory() // 2
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()
         return max(0, free - _WORKING_BYTES - total // 20)
+
+    def weight_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def self_check(self, network: Network) -> list[str]:
+        with self._room_for("a step's working memory; try --quantize"):
+            found = differences(self, network)
+        gc.collect()  # its graphs and cache must be gone before the pool is sized
+        return found
 
     def cache(self, shape: CacheShape, pages: int, states: int = 0) -> TorchCache:
         with self._room_for("the KV pool; lower --kv-tokens"):
@@ -92,7 +103,7 @@ class TorchBackend:
 
     def executor(self, network: Network, cache: Cache, tokens: int) -> TorchExecutor:
         executor = TorchExecutor(network, cast(TorchCache, cache), tokens, self.kernels)
-        if self._on_gpu:
+        if self.on_gpu and cast(TorchCache, cache).pages > 1:  # one page is for a trial step, which graphs only delay
             with self._room_for("a step's working memory; lower --kv-tokens"):
                 executor.prepare(cuda_recorder(self.device))
         return executor

@@ -1,81 +1,145 @@
 """A step's spans as one array of integers, so that a single copy takes them to the device."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.step import Span
 
-TILE_TOKENS = 64
-_COLUMNS = 6
+LANES = 64  # of a tile. A lane is one token's one query head
+SPLIT_TOKENS = 1024  # attention sums each run of so many positions by itself, and then folds the runs in order
+SPARE_PARTS = 1024  # sums of one row over one split that a step may keep apart
+FULL_TILES = 32  # are enough to occupy a card, so one with a larger share of the step's work is spread
+_ALL_SPLITS = 1 << 20
+
+Integers = NDArray[np.int32]
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Without waiting for the forward pass. CUDA has copied pageable memory by the time that this returns."""
+    return torch.from_numpy(values).to(device, non_blocking=True)
+
+
+class SpanArrays(NamedTuple):
+    tokens: NDArray[np.int64]  # of all spans, one after another
+    pages: Integers  # likewise
+    starts: NDArray[np.int64]  # these three by span
+    lengths: NDArray[np.int64]
+    page_counts: NDArray[np.int64]
+
+    def in_rings(self, spans: Sequence[Span], ring_pages: int) -> "SpanArrays":
+        states = np.array([span.state for span in spans], np.int64)
+        within = _offsets(self.page_counts) % ring_pages
+        return self._replace(pages=((states * ring_pages).repeat(self.page_counts) + within).astype(np.int32))
+
+
+class PageTables:
+    """Each sequence's pages as bytes, kept for its next step: comparing two lists costs a tenth of converting one."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[list[int], bytes]] = {}
+
+    def arrays(self, spans: Sequence[Span]) -> SpanArrays:
+        last, tables = self._last, []
+        self._last = kept = {}
+        for span in spans:
+            table = last.get(span.sequence)
+            if table is None or table[0] != span.pages:
+                table = span.pages[:], array("i", span.pages).tobytes()
+            kept[span.sequence] = table
+            tables.append(table[1])
+        return SpanArrays(
+            np.array([token for span in spans for token in span.tokens], np.int64),
+            np.frombuffer(b"".join(tables), np.int32),
+            np.array([span.start for span in spans], np.int64),
+            np.array([len(span.tokens) for span in spans], np.int64),
+            np.array([len(table) // 4 for table in tables], np.int64),
+        )
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A tile is up to TILE_TOKENS rows of one span. Padding rows have slot -1, and padding tiles have no rows."""
+class StepRows:
+    """A tile is a few rows of one span, with some of the splits that they attend to. Padding rows have slot -1.
 
-    tokens: Tensor  # these three by row
+    A row's first tile folds the first `folded` splits into part `row`. Each later split s has a tile of its own, which
+    fills part `parts[row] + s * strides[row]`. The parts are then folded in order, so `folded` changes no bit.
+    """
+
+    tokens: Tensor  # these six by row
     positions: Tensor
     slots: Tensor
-    tile_starts: Tensor  # these three by tile
+    folded: Tensor
+    parts: Tensor
+    strides: Tensor  # the size of the row's tile, whose rows fill neighbouring parts
+    tile_starts: Tensor  # these four by tile
     tile_sizes: Tensor
     tile_pages: Tensor  # where the span's pages begin in `pages`
+    tile_splits: Tensor  # its first
+    tile_count: Tensor  # one number. The tiles from there on are padding
     pages: Tensor
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a `Batch` lies in the array. The pages come last, so their number moves nothing."""
+    """Where a `StepRows` lies in the array. The pages come last, so their number moves nothing."""
 
     rows: int
-    tiles: int
+    tile_tokens: int
 
-    @classmethod
-    def fitting(cls, spans: Sequence[Span]) -> "Layout":
-        lengths = [len(span.tokens) for span in spans]
-        return cls(sum(lengths), sum(-(-length // TILE_TOKENS) for length in lengths))
+    def size(self, pages: int) -> int:
+        return 10 * self._stride + 4 * SPARE_PARTS + 4 + max(pages, 1)
+
+    def pack(self, spans: SpanArrays) -> Integers:
+        packed = np.zeros(self.size(len(spans.pages)), np.int32)
+        by_row, by_tile, count, pages = self._sections(packed)
+        within, lengths = _offsets(spans.lengths), spans.lengths
+        positions = spans.starts.repeat(lengths) + within
+        tables = (spans.page_counts.cumsum() - spans.page_counts).repeat(lengths)
+        slots = spans.pages[tables + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        pages[: len(spans.pages)] = spans.pages
+        by_row[2], by_row[3] = -1, _ALL_SPLITS
+        by_row[:3, : len(within)] = spans.tokens, positions, slots
+
+        starts = np.flatnonzero(within % self.tile_tokens == 0)
+        sizes = np.minimum(lengths.repeat(lengths) - within, self.tile_tokens)[starts]
+        by_tile[:3, : len(starts)] = starts, sizes, tables[starts]
+        splits = positions[starts + sizes - 1] // SPLIT_TOKENS + 1
+        tiles, parts = len(starts), 0
+        long = np.flatnonzero(splits > max(splits.sum() / FULL_TILES, 1))
+        for tile in sorted(long.tolist(), key=lambda tile: -splits[tile]):
+            start, size, end = int(starts[tile]), int(sizes[tile]), int(splits[tile])
+            if extra := min(end - 1, (SPARE_PARTS - parts) // size):
+                by_row[3, start : start + size] = folded = end - extra
+                by_row[4, start : start + size] = self.rows + parts + np.arange(size) - folded * size
+                by_row[5, start : start + size] = size
+                by_tile[:3, tiles : tiles + extra] = by_tile[:3, tile, None]
+                by_tile[3, tiles : tiles + extra] = np.arange(folded, end)
+                tiles, parts = tiles + extra, parts + extra * size
+        count[0] = tiles
+        return packed
+
+    def view(self, packed: Tensor) -> StepRows:
+        by_row, by_tile, count, pages = self._sections(packed)
+        return StepRows(*[*by_row[:, : self.rows], *by_tile, count[:1], pages])
 
     @property
     def _stride(self) -> int:
         return self.rows + -self.rows % 4  # Triton compiles a kernel again for a pointer not aligned to 16 bytes
 
-    def size(self, pages: int) -> int:
-        return _COLUMNS * self._stride + max(pages, 1)
+    def _sections(self, packed: Any) -> tuple[Any, Any, Any, Any]:
+        tiles, count = 6 * self._stride, 10 * self._stride + 4 * SPARE_PARTS
+        by_row, by_tile = packed[:tiles].reshape(6, -1), packed[tiles:count].reshape(4, -1)
+        return by_row, by_tile, packed[count : count + 4], packed[count + 4 :]
 
-    def pack(self, spans: Sequence[Span]) -> NDArray[np.int32]:
-        tokens: list[int] = []
-        positions: list[int] = []
-        pages: list[int] = []
-        row_pages: list[int] = []
-        tiles: list[tuple[int, int, int]] = []
-        for span in spans:
-            count, end = len(span.tokens), span.start + len(span.tokens)
-            tiles += [
-                (len(tokens) + at, min(TILE_TOKENS, count - at), len(pages)) for at in range(0, count, TILE_TOKENS)
-            ]
-            tokens += span.tokens
-            positions += range(span.start, end)
-            row_pages += [len(pages)] * count
-            pages += span.pages[: -(-end // PAGE_TOKENS)]
-        packed = np.zeros(self.size(len(pages)), np.int32)
-        columns, table = packed[: _COLUMNS * self._stride].reshape(_COLUMNS, -1), packed[_COLUMNS * self._stride :]
-        table[: len(pages)] = pages
-        page, offset = np.divmod(np.array(positions, np.int32), PAGE_TOKENS)
-        columns[2] = -1
-        columns[:3, : len(tokens)] = (
-            tokens,
-            positions,
-            table[np.array(row_pages, np.int32) + page] * PAGE_TOKENS + offset,
-        )
-        columns[3:, : len(tiles)] = np.array(tiles, np.int32).reshape(-1, 3).T
-        return packed
 
-    def view(self, packed: Tensor) -> Batch:
-        columns = packed[: _COLUMNS * self._stride].view(_COLUMNS, -1)
-        tokens, positions, slots = columns[:3, : self.rows]
-        starts, sizes, pages = columns[3:, : self.tiles]
-        return Batch(tokens, positions, slots, starts, sizes, pages, packed[_COLUMNS * self._stride :])
+def _offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """0 up to each length, one after another."""
+    offsets: NDArray[np.int64] = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    return offsets

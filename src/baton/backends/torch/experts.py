@@ -1,5 +1,6 @@
 """A mixture of experts over the backend's matmul. It reads the choices back from the device, as no graph may."""
 
+from collections import Counter
 from typing import cast
 
 import torch
@@ -22,7 +23,7 @@ def route(op: Route, now: Pass) -> Tensor:
     best = scores.argsort(dim=1, descending=True, stable=True)[:, : op.count]
     weights = weights.gather(1, best)
     if op.normalized:
-        weights = weights / sum(weights.split(1, dim=1), op.epsilon)
+        weights = weights / sum(torch.split(weights, 1, dim=1), op.epsilon)
     return torch.cat((best.float(), weights * vectors["scales"][best] if "scales" in vectors else weights), dim=1)
 
 
@@ -30,10 +31,10 @@ def experts(op: Experts, now: Pass) -> Tensor:
     kernels, dtype = now.program.kernels, now.program.dtype
     x, (best, weights) = now[op.x].to(dtype), now[op.route].chunk(2, dim=1)
     order = best.flatten().argsort(stable=True)  # of the visits, each of which is one row's turn with one expert
-    chosen, counts = (each.long().tolist() for each in best.flatten()[order].unique_consecutive(return_counts=True))
+    visits = Counter(best.flatten()[order].long().tolist())  # by expert, in order
 
     def multiplied(rows: Tensor, matrices: list[DeviceMatrix]) -> Tensor:
-        pairs = zip(chosen, rows.split(counts), strict=True)
+        pairs = zip(visits, torch.split(rows, [*visits.values()]), strict=True)
         return torch.cat([linear(kernels, some, matrices[expert]) for expert, some in pairs])
 
     hidden = multiplied(x[order // op.route.count], cast(list[DeviceMatrix], op.gate_up))

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one launch in place of several hundred."""
+"""Steps as CUDA graphs: one launch in place of several hundred."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -7,39 +7,62 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from baton.backends import ops
+from baton.backends.layer_cache import PAGE_TOKENS
+from baton.backends.network import Network
 from baton.backends.step import Span
-from baton.backends.torch.batch import Batch, Layout
+from baton.backends.torch.batch import Layout, PageTables, SpanArrays
+from baton.backends.torch.kernels import has_triton_kernel
+from baton.backends.torch.program import TorchProgram
 
-Pass = Callable[[], Tensor]
-Recorder = Callable[[Pass], Pass]
+Replay = Callable[[], Tensor]
+Recorder = Callable[[Replay], Replay]
 
-SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+# Rows, of any spans. A larger step should keep the card busy for longer than Python needs to launch it.
+SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+_ROW_BY_ROW = (
+    *(ops.Linear, ops.Norm, ops.Activate, ops.Add, ops.Multiply, ops.Scale),
+    *(ops.Slice, ops.Rope, ops.Pick, ops.ScaleByPosition),
+)
 
 
-class DecodeGraphs:
-    """One recording a size. All read the same buffer, and a step is padded up to the next size."""
+def can_record(network: Network) -> bool:
+    """Whether no operation looks at the spans, or reads anything back from the device."""
 
-    def __init__(self, forward: Callable[[Batch], Tensor], record: Recorder, span_pages: int, device: torch.device):
-        largest = Layout(SIZES[-1], SIZES[-1]).size(SIZES[-1] * span_pages)
-        self._buffer = torch.zeros(largest, dtype=torch.int32, device=device)
-        self._replays: dict[int, Pass] = {}
-        for size in reversed(SIZES):  # the smaller ones reuse the memory of the larger
-            self._load([], size)  # nothing but padding, so recording leaves the cache alone
-            self._replays[size] = record(partial(forward, Layout(size, size).view(self._buffer)))
+    def suits(each: ops.Operation) -> bool:
+        if isinstance(each, ops.Attend):
+            return has_triton_kernel(each)
+        return each.by != "text" if isinstance(each, ops.Embed) else isinstance(each, _ROW_BY_ROW)
 
-    @staticmethod
-    def cover(spans: Sequence[Span]) -> bool:
-        return len(spans) <= SIZES[-1] and all(len(span.tokens) == 1 for span in spans)
+    return all(map(suits, network.program))
 
-    def run(self, spans: Sequence[Span]) -> Tensor:
+
+class StepGraphs:
+    """One recording a size. All read the same buffers, and a step is padded up to the next size."""
+
+    def __init__(self, program: TorchProgram, record: Recorder) -> None:
+        self._program = program
+        self._layouts = [Layout(size, program.tile_tokens) for size in SIZES]
+        self._most_pages = SIZES[-1] * -(-program.network.context // PAGE_TOKENS)
+        largest = self._layouts[-1].size(self._most_pages)
+        self._buffers = [torch.zeros(largest, dtype=torch.int32, device=program.cache.device) for _ in program.rings]
+        self._replays: dict[int, Replay] = {}
+        for layout in reversed(self._layouts):  # the smaller ones reuse the memory of the larger
+            self._load([], PageTables().arrays([]), layout)  # only padding, so recording leaves the cache alone
+            self._replays[layout.rows] = record(partial(program.run, [layout.view(each) for each in self._buffers]))
+
+    def cover(self, arrays: SpanArrays) -> bool:
+        return len(arrays.tokens) <= SIZES[-1] and len(arrays.pages) <= self._most_pages
+
+    def run(self, spans: Sequence[Span], arrays: SpanArrays) -> Tensor:
         """The result is good until the next run."""
-        size = SIZES[bisect_left(SIZES, len(spans))]
-        self._load(spans, size)
-        return self._replays[size]()[: len(spans)]
+        layout = self._layouts[bisect_left(SIZES, len(arrays.tokens))]
+        self._load(spans, arrays, layout)
+        return self._replays[layout.rows]()[: len(arrays.tokens)]
 
-    def _load(self, spans: Sequence[Span], size: int) -> None:
-        packed = torch.from_numpy(Layout(size, size).pack(spans))
-        self._buffer[: len(packed)].copy_(packed)
+    def _load(self, spans: Sequence[Span], arrays: SpanArrays, layout: Layout) -> None:
+        for buffer, packed in zip(self._buffers, self._program.pack(spans, arrays, layout), strict=True):
+            buffer[: len(packed)].copy_(torch.from_numpy(packed), non_blocking=True)
 
 
 def cuda_recorder(device: torch.device) -> Recorder:
@@ -47,7 +70,7 @@ def cuda_recorder(device: torch.device) -> Recorder:
     pool = torch.cuda.graph_pool_handle()
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def record(run: Pass) -> Pass:
+    def record(run: Replay) -> Replay:
         run()  # kernels cannot be compiled or loaded during a capture
         graph = torch.cuda.CUDAGraph()
         # Thread-local, since new weights are prepared beside the thread that serves the old ones.

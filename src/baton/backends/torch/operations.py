@@ -10,11 +10,11 @@ from torch import Tensor
 from baton.backends import ops
 from baton.backends.layer_cache import WindowKV
 from baton.backends.torch import reference
+from baton.backends.torch.batch import upload
 from baton.backends.torch.delta_rule import delta_rule
 from baton.backends.torch.experts import experts, route
 from baton.backends.torch.kernels import linear
 from baton.backends.torch.program import Lowering, Pass
-from baton.backends.torch.sampling import upload
 from baton.backends.torch.weights import DeviceMatrix
 
 
@@ -29,14 +29,18 @@ def _embed(op: ops.Embed, now: Pass) -> Tensor:
 
 def _linear(op: ops.Linear, now: Pass) -> Tensor:
     kernels, dtype = now.program.kernels, now.program.dtype
-    x, residual = now[op.x].to(dtype).contiguous(), op.residual and now[op.residual]
+    x, residual = now[op.x].to(dtype).contiguous(), now[op.residual] if op.residual else None
     if op.residual and now.readers[op.residual] > 1:
         residual = now[op.residual].clone()
-    out = linear(kernels, x, cast(DeviceMatrix, op.matrix), residual)
     users = defaultdict[str, list[int]](list)
     for span, rows in now.rows_by_span() if now.program.adapters else ():
         if span.adapter and now.place in now.program.adapters[span.adapter]:
             users[span.adapter] += range(rows.start, rows.stop)
+    matrix, gate = cast(DeviceMatrix, op.matrix), now.program.gates.get(op)
+    if gate and len(matrix.blocks) == 1 and not users:
+        kernels.gated_matmul(x, matrix.blocks[0], matrix.bias, gate.function, out := now.empty(gate))
+        return out
+    out = linear(kernels, x, matrix, residual)
     for name, listed in users.items():
         index = upload(np.array(listed, np.int64), x.device)
         for first_row, down, up in now.program.adapters[name][now.place]:
@@ -53,6 +57,8 @@ def _norm(op: ops.Norm, now: Pass) -> Tensor:
 
 
 def _activate(op: ops.Activate, now: Pass) -> Tensor:
+    if op.gated and now[op.x].shape[1] == op.width:  # its matmul has applied it
+        return now[op.x]
     now.program.kernels.activate(now[op.x].contiguous(), op.function, op.gated, out := now.empty(op))
     return out
 
@@ -90,7 +96,7 @@ def _pool(op: ops.Pool, now: Pass) -> Tensor:
 
 
 def _pick(op: ops.Pick, now: Pass) -> Tensor:
-    return now[op.x].unflatten(1, (-1, op.size))[:, now.program.vectors[op]["order"].long()].flatten(1)
+    return torch.unflatten(now[op.x], 1, (-1, op.size))[:, now.program.vectors[op]["order"].long()].flatten(1)
 
 
 def _scale_by_position(op: ops.ScaleByPosition, now: Pass) -> Tensor:

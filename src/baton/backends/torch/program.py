@@ -2,21 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.backends.layer_cache import PAGE_TOKENS, WindowKV
+from baton.backends.layer_cache import WindowKV
 from baton.backends.network import Adapter, Network, inputs_of
-from baton.backends.ops import Linear, Operation
+from baton.backends.ops import Activate, Attend, Linear, Operation
 from baton.backends.step import Span
-from baton.backends.torch.batch import Batch, Layout
+from baton.backends.torch.batch import LANES, Integers, Layout, SpanArrays, StepRows, upload
 from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.kernels import Kernels, Vectors
-from baton.backends.torch.sampling import upload
 
 Lowering = Callable[[Any, "Pass"], Tensor]
 
@@ -41,11 +40,35 @@ class TorchProgram:
             for name, each in vars(operation).items()
             if isinstance(each, Operation) and not (isinstance(operation, Linear) and name == "x") and name != "shares"
         }
+        # The matmuls that nothing reads but a gated activation, which they can apply themselves.
+        self.gates = {
+            each.x: each
+            for each in network.program
+            if isinstance(each, Activate) and each.gated and isinstance(each.x, Linear)
+            if self.readers[each.x] == 1 and not each.x.residual
+        }
+        groups = [each.heads // each.kv_heads for each in network.program if isinstance(each, Attend)]
+        self.tile_tokens = max(LANES // max(groups, default=1), 1)
+        windows = (layer for layer in network.cache_shape.layers if isinstance(layer, WindowKV))
+        self.rings = [0, *{layer.ring_pages(cache.longest_span) for layer in windows}]  # in pages. 0 is the pool
         self._lowerings = lowerings
 
-    def run(self, batch: Batch, spans: Sequence[Span] = (), progress: Callable[[], None] | None = None) -> Tensor:
-        """A graph's recording has no spans, so it suits only operations that need none."""
-        now = Pass(self, batch, spans, self.readers.copy())
+    def pack(self, spans: Sequence[Span], arrays: SpanArrays, layout: Layout) -> list[Integers]:
+        """The same rows for each of `rings`, with pages that lie in each span's ring of that size."""
+        return [layout.pack(arrays.in_rings(spans, size) if size else arrays) for size in self.rings]
+
+    def batches_of(self, spans: Sequence[Span], arrays: SpanArrays) -> list[StepRows]:
+        layout = Layout(len(arrays.tokens), self.tile_tokens)
+        return [layout.view(upload(packed, self.cache.device)) for packed in self.pack(spans, arrays, layout)]
+
+    def run(
+        self,
+        batches: Sequence[StepRows],
+        spans: Sequence[Span] = (),
+        progress: Callable[[], None] | None = None,
+    ) -> Tensor:
+        """`batches` has one for each of `rings`. A graph is recorded without spans, so its operations need none."""
+        now = Pass(self, dict(zip(self.rings, batches, strict=True)), spans, self.readers.copy())
         for now.place, operation in enumerate(self.network.program):
             now.results[operation] = self._lowerings[type(operation)](operation, now)
             for each in inputs_of(operation):
@@ -62,12 +85,15 @@ class Pass:
     """One step, as an operation sees it."""
 
     program: TorchProgram
-    batch: Batch
+    batches: dict[int, StepRows]  # by the size of the ring
     spans: Sequence[Span]
     readers: Counter[Operation]  # that each result still has, the present one included
     place: int = 0  # of the present operation
     results: dict[Operation, Tensor] = field(default_factory=dict)
-    _rings: dict[int, Batch] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> StepRows:
+        return self.batches[0]
 
     def __getitem__(self, operation: Operation) -> Tensor:
         return self.results[operation]
@@ -84,21 +110,8 @@ class Pass:
         for span in self.spans:
             yield span, slice(end, end := end + len(span.tokens))
 
-    def batch_in_ring(self, window: WindowKV) -> Batch:
-        """The same rows, with pages that lie in each span's ring."""
-        size = window.ring_pages(self.program.cache.longest_span)
-        if size not in self._rings:
-            spans = []
-            for span in self.spans:
-                pages = range((span.start + len(span.tokens)) // PAGE_TOKENS + 1)
-                spans.append(replace(span, pages=[span.state * size + page % size for page in pages]))
-            self._rings[size] = batch_of(spans, self.program.cache.device)
-        return self._rings[size]
-
-
-def batch_of(spans: Sequence[Span], device: torch.device) -> Batch:
-    layout = Layout.fitting(spans)
-    return layout.view(upload(layout.pack(spans), device))
+    def batch_in_ring(self, window: WindowKV) -> StepRows:
+        return self.batches[window.ring_pages(self.program.cache.longest_span)]
 
 
 def _vectors(operation: Operation, device: torch.device) -> Vectors:

@@ -4,6 +4,7 @@ PyTorch picks its arithmetic by a tensor's shape. So anything but +, - and * is 
 and matmul in tiles of one size, which keeps a row's bits apart from the rest of the batch.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -13,7 +14,8 @@ from torch.nn import functional
 
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.ops import Activation, Attend
-from baton.backends.torch.batch import Batch
+from baton.backends.torch.batch import StepRows
+from baton.backends.torch.draws import LARGE, ONE, DrawTable, Setting
 from baton.backends.torch.kernels import Vectors
 from baton.backends.torch.weights import Block
 
@@ -45,6 +47,11 @@ def matmul(x: Tensor, block: Block, bias: Tensor | None, out: Tensor, accumulate
         out[:, some] = out[:, some] + product if accumulate else product
 
 
+def gated_matmul(x: Tensor, block: Block, bias: Tensor | None, function: Activation, out: Tensor) -> None:
+    matmul(x, block, bias, both := x.new_empty((len(x), len(block.values)), dtype=torch.float32), accumulate=False)
+    activate(both, function, True, out)
+
+
 def activate(x: Tensor, function: Activation, gated: bool, out: Tensor) -> None:
     width = out.shape[1]
     for row, result in zip(x, out, strict=True):
@@ -52,7 +59,7 @@ def activate(x: Tensor, function: Activation, gated: bool, out: Tensor) -> None:
         result[:] = value * row[width:] if gated else value
 
 
-def attend(x: Tensor, layer: Attend, vectors: Vectors, batch: Batch, cache: Tensor, out: Tensor) -> None:
+def attend(x: Tensor, layer: Attend, vectors: Vectors, batch: StepRows, cache: Tensor, out: Tensor) -> None:
     positions = batch.positions.tolist()
     queries = {}
     for row, slot in enumerate(batch.slots.tolist()):
@@ -62,9 +69,9 @@ def attend(x: Tensor, layer: Attend, vectors: Vectors, batch: Batch, cache: Tens
                 cache[:, slot] = key_and_value
 
     out.zero_()
-    tiles = (batch.tile_starts.tolist(), batch.tile_sizes.tolist(), batch.tile_pages.tolist())
-    for start, size, first_page in zip(*tiles, strict=True):
-        if not size:
+    tiles = torch.stack((batch.tile_starts, batch.tile_sizes, batch.tile_pages, batch.tile_splits), dim=1)
+    for start, size, first_page, split in tiles[: int(batch.tile_count)].tolist():
+        if split:  # here, a row's first tile does it all
             continue
         first = max(0, positions[start] + 1 - layer.window) if layer.window else 0
         known = torch.arange(first, positions[start] + size, device=x.device)
@@ -81,6 +88,48 @@ def attend_text(x: Tensor, layer: Attend, vectors: Vectors, out: Tensor) -> None
     stored = torch.stack(pairs, dim=2).float()
     for query, result in zip(queries, out, strict=True):
         result[:] = _mix(query, stored, layer, vectors)
+
+
+def choose(logits: Tensor, table: DrawTable, chosen: Tensor, weights: Tensor | None) -> None:
+    finite = logits.isfinite().all(dim=1).tolist()
+    for row, settings in enumerate(table.settings.tolist()):
+        token = int(settings[Setting.GIVEN]) if finite[row] else -1
+        if finite[row] and token < 0:
+            scores = _scores(logits[row, : table.counts.shape[1]], table, settings)
+            best, first = scores.max(dim=0)  # the first of equals
+            token = int(first) if best > -math.inf else -1
+            if token >= 0 and settings[Setting.TEMPERATURE]:
+                reached = (kept := _kept_weights(scores, best, settings)).cumsum(dim=0)
+                total = int(reached[-1])
+                token = int((reached <= min(int(settings[Setting.UNIFORM] * total), total - 1)).sum())
+                if weights is not None:
+                    weights[row] = kept
+        chosen[row] = token
+
+
+def _scores(scores: Tensor, table: DrawTable, settings: list[float]) -> Tensor:
+    """After penalties, bias and mask."""
+    if (seat := int(settings[Setting.SEAT])) >= 0:
+        counts, repetition = table.counts[seat], settings[Setting.REPETITION]
+        scores = torch.where(counts > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+        scores -= (counts > 1) * (settings[Setting.PRESENCE] + settings[Setting.FREQUENCY] * (counts >> 1).float())
+        scores = (scores + table.biases[seat] if settings[Setting.BIASED] else scores).clamp(-LARGE, LARGE)
+    if (mask := int(settings[Setting.MASK])) >= 0:
+        bits = table.masks[mask, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)
+        scores = scores.masked_fill((bits.flatten()[: len(scores)] & 1) == 0, -math.inf)
+    return scores
+
+
+def _kept_weights(scores: Tensor, best: Tensor, settings: list[float]) -> Tensor:
+    """top_k, then top_p of what that leaves, then min_p. The likeliest token always stays."""
+    weights = (((scores - best) / settings[Setting.TEMPERATURE]).exp() * ONE).long()
+    top_k, top_p = int(settings[Setting.TOP_K]), settings[Setting.TOP_P]
+    if top_k or top_p < 1:
+        order = scores.argsort(descending=True, stable=True)
+        reached = weights[order[: top_k or None]].cumsum(dim=0)
+        enough = max(math.ceil(top_p * int(reached[-1])), 1) if top_p < 1 else int(reached[-1])
+        weights[order[int((reached < enough).sum()) + 1 :]] = 0
+    return weights.masked_fill_(weights < int(settings[Setting.MIN_P] * ONE), 0)
 
 
 def _prepare(row: Tensor, layer: Attend, vectors: Vectors, position: int) -> tuple[Tensor, Tensor | None]:

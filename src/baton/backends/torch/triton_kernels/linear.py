@@ -14,10 +14,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from baton.backends.ops import Activation
+from baton.backends.torch.triton_kernels.rowwise import activated
 from baton.backends.torch.weights import Block, Packed
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     tokens: int
     outputs: int
     warps: int
@@ -25,17 +27,25 @@ class _Tile(NamedTuple):
 
 
 # Each fits the 99 KB of shared memory that the smallest supported GPUs give a program.
-_TILES = (_Tile(16, 64, 4, 8), _Tile(64, 64, 4, 5), _Tile(128, 128, 8, 3))
+TILES = (Tile(16, 64, 4, 8), Tile(64, 64, 4, 5), Tile(128, 128, 8, 3))
 _STEP_BYTES = 128  # of a token's inputs, in one turn of the loop
 _BAND = 8  # token tiles that run side by side, and so find each other's weights in the L2 cache
 
 
 def matmul(x: Tensor, block: Block, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
+    _launch(x, block, bias, out, accumulate, None)
+
+
+def gated_matmul(x: Tensor, block: Block, bias: Tensor | None, function: Activation, out: Tensor) -> None:
+    _launch(x, block, bias, out, False, function)
+
+
+def _launch(x: Tensor, block: Block, bias: Tensor | None, out: Tensor, accumulate: bool, gate: str | None) -> None:
     packed = block if isinstance(block, Packed) else None
     if packed is not None and packed.sources is not None:
         x = functional.pad(x, (0, 1)).index_select(1, packed.sources)
-    (tokens, inputs), outputs = x.shape, out.shape[1]
-    tile = next((tile for tile in _TILES if tokens <= tile.tokens), _TILES[-1])
+    (tokens, inputs), outputs = x.shape, len(block.values)
+    tile = next((tile for tile in TILES if tokens <= tile.tokens), TILES[-1])
     wide = torch.float32 in (x.dtype, block.values.dtype)
     _matmul[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs, tile.outputs),)](
         x,
@@ -51,6 +61,7 @@ def matmul(x: Tensor, block: Block, bias: Tensor | None, out: Tensor, accumulate
         BITS=packed.bits if packed else 0,
         RUN=packed.run if packed else 0,
         ACCUMULATE=accumulate,
+        GATE=gate,
         TILE_TOKENS=tile.tokens,
         TILE_OUTPUTS=tile.outputs,
         STEP=_STEP_BYTES // (4 if wide else 2),
@@ -76,6 +87,7 @@ def _matmul(
     BITS: tl.constexpr,
     RUN: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    GATE: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
@@ -89,6 +101,8 @@ def _matmul(
     # Lanes beyond an edge read the last row again, and are not stored.
     x_rows = x + tl.minimum(token, tokens - 1).to(tl.int64)[:, None] * INPUTS
     rows = tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None]
+    if GATE is not None:  # each row of the first half is followed by its partner in the second
+        rows = rows // 2 + rows % 2 * (OUTPUTS // 2)
 
     sums = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
     for step in range((INPUTS + STEP - 1) // STEP):
@@ -101,11 +115,18 @@ def _matmul(
 
     if bias is not None:
         sums += tl.load(bias + rows)
-    targets = out + token.to(tl.int64)[None, :] * OUT_STRIDE + output[:, None]
-    inside = (token < tokens)[None, :] & (output < OUTPUTS)[:, None]
-    if ACCUMULATE:
-        sums += tl.load(targets, mask=inside)
-    tl.store(targets, sums, mask=inside)
+    if GATE is not None:
+        gate, up = tl.split(tl.reshape(tl.trans(sums), (TILE_TOKENS, TILE_OUTPUTS // 2, 2)))
+        pair = place // band_size * (TILE_OUTPUTS // 2) + tl.arange(0, TILE_OUTPUTS // 2)[None, :]
+        targets = out + token.to(tl.int64)[:, None] * OUT_STRIDE + pair
+        inside = (token < tokens)[:, None] & (pair < OUTPUTS // 2)
+        tl.store(targets, (activated(gate, GATE) * up).to(out.dtype.element_ty), mask=inside)
+    else:
+        targets = out + token.to(tl.int64)[None, :] * OUT_STRIDE + output[:, None]
+        inside = (token < tokens)[None, :] & (output < OUTPUTS)[:, None]
+        if ACCUMULATE:
+            sums += tl.load(targets, mask=inside)
+        tl.store(targets, sums, mask=inside)
 
 
 @triton.jit

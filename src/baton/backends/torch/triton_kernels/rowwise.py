@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.backends.ops import Activation
-from baton.backends.torch import reference
 
 _ACTIVATE_BLOCK = 1024
 
@@ -19,12 +18,9 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Te
 
 
 def activate(x: Tensor, function: Activation, gated: bool, out: Tensor) -> None:
-    if function not in ("silu", "gelu_tanh"):
-        reference.activate(x, function, gated, out)
-        return
     rows, width = out.shape
     _activate[(rows, triton.cdiv(width, _ACTIVATE_BLOCK))](
-        x, out, width, function == "silu", gated, _ACTIVATE_BLOCK, enable_fp_fusion=False
+        x, out, width, function, gated, _ACTIVATE_BLOCK, enable_fp_fusion=False
     )
 
 
@@ -52,15 +48,30 @@ def _norm(
 
 @triton.jit
 def _activate(
-    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SILU: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     row = tl.program_id(0).to(tl.int64) * WIDTH
     source = x + (2 * row if GATED else row) + columns
-    values = tl.load(source, mask=inside, other=0.0)
-    # (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957... is 2 * sqrt(2 / pi).
-    values *= tl.sigmoid(values if SILU else 1.5957691216057308 * (values + 0.044715 * values * values * values))
+    values = activated(tl.load(source, mask=inside, other=0.0), FUNCTION)
     if GATED:
         values *= tl.load(source + WIDTH, mask=inside, other=0.0)
     tl.store(out + row + columns, values.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def activated(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957... is 2 * sqrt(2 / pi)."""
+    if FUNCTION == "silu":
+        y = x * tl.sigmoid(x)
+    elif FUNCTION == "gelu_tanh":
+        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif FUNCTION == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif FUNCTION == "tanh":
+        y = 2 * tl.sigmoid(2 * x) - 1
+    else:
+        tl.static_assert(FUNCTION == "sigmoid")
+        y = tl.sigmoid(x)
+    return y
