@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,3 +81,16 @@ class Backend(Loader, Protocol):
 
     def executor(self, network: Network, cache: Cache, tokens: int) -> Executor:
         """`tokens` is the tokenizer's size: ids from there on are never sampled or listed."""
+
+
+@runtime_checkable
+class GpuBackend(Protocol):
+    """What a backend that can use a GPU offers besides. An engine asks for it only if `on_gpu`."""
+
+    on_gpu: bool
+
+    def weight_bytes(self) -> int:
+        """What the loaded weights take on the card."""
+
+    def self_check(self, network: Network) -> list[str]:
+        """The cases, for people, in which a row's bits differed from those that it has alone."""

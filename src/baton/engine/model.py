@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from baton.backends.base import Backend
+from baton.backends.base import Backend, GpuBackend
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.network import Network
 from baton.checkpoints.checkpoint import Checkpoint
@@ -41,6 +41,7 @@ def describe(
     context = config.context or network.context
     if context > network.context:
         raise SetupError(f"--context {context} is more than the {network.context} positions of {config.model}")
+    exact = _is_exact(backend, network)
     size = cache_size(config, backend, network.cache_shape, context)
     kv_tokens = size.pages * PAGE_TOKENS
     if kv_tokens < context:
@@ -59,8 +60,20 @@ def describe(
         files=files,
         weights=backend.describe_weights(checkpoint),
         task=network.task,
+        exact=exact,
     )
     return info, size
+
+
+def _is_exact(backend: Backend, network: Network) -> bool:
+    """Equal bits on a GPU rest on its tensor cores and on Triton's compiler, so they are tried at each start."""
+    if not (isinstance(backend, GpuBackend) and backend.on_gpu):
+        return True
+    if cases := backend.self_check(network):
+        log.warning("answers are not exact on this card (%s): bits differ %s", backend.description, ", ".join(cases))
+    else:
+        log.info("the self-check passed: a row has the same bits alone and in batches")
+    return not cases
 
 
 class _Added(msgspec.Struct):
