@@ -1,5 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
+KIT_PYTHON ?= 3.12
+KIT_ARCH ?= x86_64
+DEVICE ?= cuda
+OUT ?= build/gpu-check
 BIN := .venv/bin
 HASH := \#
 COMPILE = $(CXX) -std=c++20 -fsyntax-only -x c++ - 2>/dev/null
@@ -7,7 +11,7 @@ PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_pat
 CORE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CPP := $(shell find csrc tests/native benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve demo quick test lint format native-checks
+.PHONY: serve demo quick test lint format native-checks gpu-kit gpu-check
 
 serve: .venv/base
 	$(BIN)/baton serve $(MODEL) --quantize int8 $(ARGS)
@@ -35,6 +39,16 @@ format: .venv/dev
 
 native-checks:
 	tests/native/run
+
+gpu-kit: | $(BIN)/python
+	$(BIN)/pip install --quiet huggingface_hub
+	$(BIN)/python benchmarks/gpu_kit.py pack --python $(KIT_PYTHON) --arch $(KIT_ARCH)
+
+# In the machine's own Python, which has its PyTorch. It needs the kit, and no network.
+gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu-site
+gpu-check:
+	$(PYTHON) benchmarks/gpu_kit.py install
+	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --out "$(OUT)" $(STAGES)
 
 # Says what is missing before anything is downloaded.
 $(BIN)/python:
