@@ -97,8 +97,8 @@ def check(device: str, quantize: str = "none") -> Iterator[dict]:
     differing = backend.self_check(bench.network)
     yield {"name": "the start-up self-check", "ok": not differing, "differing": differing}
 
-    text = random_tokens(length, shape.vocab)
-    exact, rounded = _transformers_rows(shape, backend.device, quantize, text)
+    del bench, eager, graphs  # their memory is for transformers
+    exact, rounded = _transformers_rows(shape, backend.device, quantize, random_tokens(length, shape.vocab))
     ours, theirs = divergence(exact, expected), divergence(exact, rounded)
     yield {"name": "KL from float32", "ok": ours <= 2 * theirs, "baton": ours, "transformers_in_bfloat16": theirs}
 

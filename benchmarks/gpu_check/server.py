@@ -12,6 +12,7 @@ from tests.support.models import write_tiny_llama
 from tests.support.servers import Server, running
 
 ON_A_CARD = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 4}
+ON_A_CARD["max_position_embeddings"] = 8192
 TEXT = "The lighthouse keeper climbed 112 steps every evening, and wrote the weather in his log. "
 SCHEMA = {"type": "object", "properties": {"fog": {"type": "boolean"}}, "required": ["fog"]}
 

@@ -62,7 +62,7 @@ def run_stages(stages: dict[str, Stage], device: str, out: Path) -> bool:
             _run(stage, device, log, entry, save)
             save()
             print(f"   {entry['status']} in {entry['seconds']} s", flush=True)
-            if name == "machine" and entry["status"] != "passed":
+            if name == "machine" and entry["status"] == "failed":
                 break
     failed = [name for name, entry in entries.items() if entry["status"] != "passed"]
     print(f"{'Not passed: ' + ', '.join(failed) if failed else 'All passed'}. See {path} and {log.name}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 
 PATHS = ["tests/backends/torch", "tests/backends/test_operations.py", "tests/engine/test_layer_kinds.py"]
+PATHS += ["tests/models/test_encoders.py"]
 
 
 def check(device: str) -> Iterator[dict]:

@@ -1,10 +1,7 @@
 """BATON_TEST_DEVICE=cuda runs this folder's tests on a card, with the Triton kernels."""
 
-import os
-
 from baton.backends.torch import TorchBackend
-
-DEVICE = os.environ.get("BATON_TEST_DEVICE", "cpu")
+from tests.support.logits import TORCH_DEVICE as DEVICE
 
 
 def torch_backend(quantize: str = "none") -> TorchBackend:

@@ -26,7 +26,8 @@ class TorchCache:
         self.state_bytes = shape.state_bytes(longest_span)
         self.layers: list[Tensor] = []
         self._by_state: list[Tensor] = []  # views whose first axis is the state
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        # PyTorch lends the streams of one priority in turn. One that also recorded a graph would record these copies.
+        self._stream = torch.cuda.Stream(device, -1) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
         def halves(layer: FullKV | WindowKV, count: int, *outer: int) -> Tensor:
             size = (*outer, 2, count * PAGE_TOKENS, layer.heads, layer.head_size)
