@@ -47,6 +47,17 @@ def turns(count: int) -> list[dict[str, Any]]:
     return [{"role": ("user", "assistant")[n % 2], "content": "a"} for n in range(count | 1)]
 
 
+def called(arguments: str) -> dict[str, Any]:
+    return {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": arguments}}]}
+
+
+def used_tool(arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": arguments}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "done"}]},
+    ]
+
+
 def response_format(properties: int) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema(properties)}}
 
@@ -80,6 +91,16 @@ HEAVY = [
         lambda s: {"prompt": words(2900), "n": s(128), "max_tokens": 1, "echo": True, "logprobs": 20},
     ),
     Heavy(
+        "prompt_logprobs of a chat, 128 choices",
+        CHAT,
+        lambda s: chat(messages=[{"role": "user", "content": words(300)}], n=s(128), prompt_logprobs=20),
+    ),
+    Heavy(
+        "a cache_salt and a user of 7 MB, 128 choices",
+        CHAT,
+        lambda s: chat(cache_salt="s" * s(7_000_000), user="u" * s(7_000_000), n=128),
+    ),
+    Heavy(
         "32 long stop strings, 1,024 streams",
         TEXT,
         lambda s: {"prompt": ["a"] * 8, "n": s(128), "stream": True, "stop": [words(80)[:256] for _ in range(32)]},
@@ -108,6 +129,36 @@ HEAVY = [
     Heavy("tokenize one word of 2 MB", "/tokenize", lambda s: {"prompt": "ab" * s(990_000)}),
     Heavy("detokenize 1,900,000 ids", "/detokenize", lambda s: {"tokens": [1234] * s(1_900_000)}),
     Heavy("Responses: 60,000 items", "/v1/responses", lambda s: {"input": turns(s(60_000)), "max_output_tokens": 4}),
+    Heavy(
+        "Responses: 15 MB to store and to repeat in a stream",
+        "/v1/responses",
+        lambda s: {
+            "input": "Hello",
+            "max_output_tokens": 4,
+            "stream": True,
+            "metadata": {f"{n}": "m" * 100 for n in range(s(130_000))},
+        },
+    ),
+    Heavy(
+        "Responses: 40,000 tools",
+        "/v1/responses",
+        lambda s: {"input": "Hello", "tools": [{"type": "function", "name": f"f{n}"} for n in range(s(40_000))]},
+    ),
+    Heavy(
+        "Messages: a call with 1,900,000 values",
+        "/v1/messages",
+        lambda s: chat(messages=[*HELLO, *used_tool({"values": [15] * s(1_900_000)})]),
+    ),
+    Heavy(
+        "earlier calls with 2 MB of lists",
+        CHAT,
+        lambda s: chat(messages=[*HELLO, called(f"[{'[],' * s(660_000)}0]"), *HELLO]),
+    ),
+    Heavy(
+        "a schema of 1,900,000 numbers",
+        CHAT,
+        lambda s: chat(guided_json={"enum": [1.2345678912345e-300] * s(50_000) + [15] * s(1_850_000)}),
+    ),
     Heavy("Messages: 60,000 turns", "/v1/messages", lambda s: chat(messages=turns(s(60_000)))),
     Heavy(
         "count the tokens of 2 MB",
@@ -115,6 +166,12 @@ HEAVY = [
         lambda s: {"messages": [{"role": "user", "content": words(s(320_000))}]},
     ),
     Heavy("embed 2,048 texts", "/v1/embeddings", lambda s: {"input": [words(4) for _ in range(s(2048))]}, "embed"),
+    Heavy(
+        "embed 2,048 texts of 7 kB, truncated",
+        "/v1/embeddings",
+        lambda s: {"input": [words(1200) for _ in range(s(2048))], "truncate": True},
+        "embed",
+    ),
     Heavy(
         "rerank 2,048 long documents",
         "/v1/rerank",

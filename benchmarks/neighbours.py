@@ -30,7 +30,7 @@ from tests.support.servers import Server, running
 CONFIG = f"""
 log-level = "warning"
 [models]
-chat = {{ model = "{SMOLLM}", quantize = "int8", kv-tokens = 16384 }}
+chat = {{ model = "{SMOLLM}", quantize = "int8", kv-tokens = 16384, kv-disk = "kv" }}
 embed = "sentence-transformers/all-MiniLM-L6-v2"
 rerank = "cross-encoder/ms-marco-MiniLM-L6-v2"
 [keys]
@@ -150,7 +150,7 @@ def measure(server: Server, watch: Watch, heavy: Heavy, scale: float, seconds: f
         took = time.perf_counter() - start
         server.wait_until(lambda: sum(map(server.metric, ("baton_requests_running", "baton_requests_waiting"))) <= 1)
     with contextlib.suppress(TimeoutError):
-        server.wait_until(lambda: watch.megabytes()[0] - before[0] < KEPT_MB / 2, timeout=5)
+        server.wait_until(lambda: watch.megabytes()[0] - before[0] < KEPT_MB / 2, timeout=10)
     later = [now - then for now, then in zip(watch.megabytes(), before, strict=True)]
     peak = [max(sizes) - then for sizes, then in zip(zip(*watch.sizes, before, strict=True), before, strict=True)]
     gap, health = max(watch.gaps), max(watch.health, default=0.0)

@@ -165,6 +165,10 @@ def test_small_values_are_limited_by_their_count_outside_strings():
     with serving(ENDPOINTS) as site:
         assert status(json.dumps([0] * 1_999_000)) == status(json.dumps([""] * 399_000)) == 2
         assert status(json.dumps(["\\", '[{"",,,,,\\"' * 410_000])) == 2
+        assert status(json.dumps([0.5] * 50_000)) == status(json.dumps([0.5] * 50_000), "utf-16") == 2
+        assert status(json.dumps([0.5] * 50_001)) == status(json.dumps([1e300] * 50_001), "utf-16") == (413, "50000")
+        assert status(json.dumps([0.5] * 500_000)) == (413, "50000")
+        assert status(f'0.5, "logit_bias": {json.dumps(dict.fromkeys(range(60_000), -0.5))}') == 2
         assert status(json.dumps([0] * 2_000_001)) == (413, "2000000")
         assert status(json.dumps(dict.fromkeys(range(400_001), 0))) == (413, "400000")
         assert status(json.dumps(["\\", *[[]] * 400_001]), "utf-16") == (413, "400000")

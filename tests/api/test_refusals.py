@@ -14,6 +14,10 @@ def user(content, role="user"):
     return {"messages": [{"role": role, "content": content}]}
 
 
+def called(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+
 def schema(value):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
 
@@ -67,6 +71,7 @@ CASES = [(path, *case) for case in EITHER for path in GOOD] + [
     (CHAT, user([{"type": "text"}]), "messages[0].content[0]", "text"),
     (CHAT, user("x" * 3000), "messages", "2048"),
     (CHAT, user("x" * 3_000_000), "messages", "2048"),
+    (CHAT, {"messages": [called("[]" * 500_001)] * 2}, "messages", "limit is 2000000"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "`logprobs`"),
     (CHAT, {"functions": [{"name": "f"}]}, "functions", "`tools`"),

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import zlib
+from collections.abc import Callable
 from email.message import Message
 from typing import Any, NoReturn
 
@@ -15,9 +16,10 @@ from baton.request.errors import InvalidRequest, TooLarge
 
 MAX_NESTING = 64
 # Small values cost far more than their bytes, and nothing else runs while they are built. Beyond 16 MiB, which
-# takes --max-body-bytes, both limits grow with the body.
+# takes --max-body-bytes, these limits grow with the body.
 MAX_VALUES = 2_000_000
 MAX_STRINGS_AND_CONTAINERS = 400_000
+MAX_FRACTIONS = 50_000  # `json.dumps` holds the GIL for up to 3 microseconds each, when it writes a prompt or a schema
 _LIMITS_GROW_FROM = 16 << 20
 _MAX_LENIENT_STRINGS = 10_000
 
@@ -52,21 +54,33 @@ def decompress(raw: bytes, encoding: str, limit: int) -> bytes:
 
 def parse_json(raw: bytes, content_type: str = "", bounded: bool = False) -> Any:
     """The media type is not checked, since `curl -d` calls every body a form. `bounded` limits the count of values."""
+    fractions, most = 0, _limit(MAX_FRACTIONS, raw)
+    hopeless = most + _limit(MAX_STRINGS_AND_CONTAINERS, raw)  # even if `logit_bias` has all the names
+
+    def fraction(literal: str) -> float:
+        nonlocal fractions
+        fractions += 1
+        if bounded and fractions > hopeless:
+            raise _too_many_fractions(most)
+        return _finite(literal)
+
     try:
         encoding = json.detect_encoding(raw)  # UTF-16 and byte order marks, as PowerShell and Notepad write
         if bounded and encoding == "utf-8":
             _check_counts(raw)
         try:
-            value = _decode_steadily(raw) if bounded else msgspec.json.decode(raw)
+            value = _decode_steadily(raw, fraction) if bounded else msgspec.json.decode(raw)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            text = _to_text(raw, encoding, content_type)
+            text, fractions = _to_text(raw, encoding, content_type), 0
             if bounded:
                 _check_counts(text.encode(errors="surrogatepass"))
-            value = _parse_leniently(text)
+            value = _parse_leniently(text, fraction)
     except RecursionError:
         raise _too_deep() from None
     if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
         _check_nesting(value)
+    if bounded and fractions > most and fractions - _biases(value) > most:
+        raise _too_many_fractions(most)
     return value
 
 
@@ -94,10 +108,13 @@ def convert(value: Any, to: Any, strings: int = 0) -> Any:
         raise _name_field(str(error)) from None
 
 
+def _limit(usual: int, raw: bytes) -> int:
+    return max(usual, usual * len(raw) // _LIMITS_GROW_FROM)
+
+
 def _check_counts(raw: bytes) -> None:
     """Of UTF-8, before anything is built."""
-    scale = max(1.0, len(raw) / _LIMITS_GROW_FROM)
-    most_values, most_large = int(scale * MAX_VALUES), int(scale * MAX_STRINGS_AND_CONTAINERS)
+    most_values, most_large = _limit(MAX_VALUES, raw), _limit(MAX_STRINGS_AND_CONTAINERS, raw)
 
     def containers(text: bytes) -> int:
         return text.count(b"[") + text.count(b"{")
@@ -112,11 +129,21 @@ def _check_counts(raw: bytes) -> None:
         raise TooLarge(f"The request body has more than the limit of {most_values} values.")
 
 
-def _decode_steadily(raw: bytes) -> Any:
+def _biases(value: Any) -> int:
+    """The fractions of a `logit_bias`, which may name a whole vocabulary, and is never written as text."""
+    bias = value.get("logit_bias") if isinstance(value, dict) else None
+    return sum(type(each) is float for each in bias.values()) if isinstance(bias, dict) else 0
+
+
+def _too_many_fractions(most: int) -> TooLarge:
+    return TooLarge(f"The request body has more than the limit of {most} numbers with a point or an exponent.")
+
+
+def _decode_steadily(raw: bytes, fraction: Callable[[str], float]) -> Any:
     """msgspec takes 20 microseconds for a float like 1.5e300, and 100 for the longest integers, holding the GIL."""
     if _LONG_NUMBER in raw.translate(_DIGITS_TO_ZERO):
         raise msgspec.DecodeError  # the other parser refuses such a number, and takes it within a string
-    return msgspec.json.Decoder(float_hook=_finite).decode(raw)
+    return msgspec.json.Decoder(float_hook=fraction).decode(raw)
 
 
 def _to_text(raw: bytes, encoding: str, content_type: str) -> str:
@@ -134,7 +161,7 @@ def _to_text(raw: bytes, encoding: str, content_type: str) -> str:
         ) from None
 
 
-def _parse_leniently(text: str) -> Any:
+def _parse_leniently(text: str, fraction: Callable[[str], float]) -> Any:
     """Take what has only one meaning: raw line breaks and tabs in strings, and the quotes that cmd.exe leaves on."""
     if not (bare := text.strip()):
         raise InvalidRequest("The request body is empty. Send a JSON object.")
@@ -143,7 +170,7 @@ def _parse_leniently(text: str) -> Any:
     # JavaScript cuts strings inside an emoji, and no tokenizer takes half of one.
     text = _ESCAPED_HALF.sub(lambda match: "\\ufffd" if match[1] else match[0], _LONE_SURROGATE.sub("\ufffd", text))
     try:
-        return json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=_finite, parse_int=_integer)
+        return json.loads(text, strict=False, parse_constant=_refuse_number, parse_float=fraction, parse_int=_integer)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno} " if "\n" in bare else ""
         where = f"{line}column {error.colno}, near {text[max(error.pos - 12, 0) : error.pos + 12]!r}"

@@ -1,17 +1,20 @@
 """Text and conversations to token ids. All of it may take long, and is safe to run in a thread."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from baton.frontend.options import check_count
 from baton.request.errors import InvalidRequest
 from baton.request.generation import GuideSource
 from baton.text.template import ChatTemplate, Message
 from baton.text.tokenizer import Tokenizer
 from baton.text.tools import Habits, ReplyPlan, ToolUse, histories, plan_reply, tool_lists
 from baton.text.tools.thoughts import NO_EFFORT, REASONING_KEYS, THINK_TAGS, Thinking
+
+MAX_ARGUMENTS = 2_000_000  # characters. They are parsed as JSON, which the limits on a body's values do not see
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
@@ -65,6 +68,7 @@ class ChatRenderer:
         if template not in self._habits:
             self._habits[template] = Habits.of(template, self._tokenizer.added_tokens)
         messages = [_plain_message(each, f"messages[{index}]") for index, each in enumerate(conversation.messages)]
+        check_count("messages", sum(map(len, _arguments(messages))), MAX_ARGUMENTS, "characters in tool calls")
         writer = _PromptWriter(template, self._habits[template], conversation, use)
         if conversation.continue_final_message:
             text, thinking, written = writer.continued(messages)
@@ -179,6 +183,14 @@ def _plain_message(message: Message, field: str) -> Message:
     plain = {key: value for key, value in plain.items() if key not in REASONING_KEYS}
     plain["content"] = _text_of(content, f"{field}.content")
     return plain | dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
+
+
+def _arguments(messages: Iterable[Message]) -> Iterator[str]:
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            match call:
+                case {"function": {"arguments": str(arguments)}}:
+                    yield arguments
 
 
 def _type_of(part: Any) -> Any:
