@@ -1,23 +1,65 @@
 """How far each quantization drifts from the float32 `transformers` model, over every position of a text.
 
-python -m benchmarks.drift TEXT_FILE [MODEL]
+    python -m benchmarks.drift TEXT_FILE [MODEL [GGUF_FILE ...]] [--windows 3]
+
+With GGUF files of that model, it measures those, and also llama.cpp on them if llama-cpp-python is installed.
 """
 
-import sys
+import argparse
+from importlib.util import find_spec
 from pathlib import Path
 
-import torch
+import numpy as np
 from transformers import AutoTokenizer
 
 from baton.backends import create_backend
-from tests.support.logits import baton_logits, transformers_logits
+from baton.backends.step import Span
+from tests.support.logits import divergence, executor_for, transformers_logits
 from tests.support.models import SMOLLM
 
-text, model = Path(sys.argv[1]).read_text(), sys.argv[2] if sys.argv[2:] else SMOLLM
-tokens = AutoTokenizer.from_pretrained(model).encode(" ".join(text.split()))[:512]
-reference = torch.from_numpy(transformers_logits(model, tokens)).double().log_softmax(-1)
-for quantize in ("none", "int8", "int4"):
-    served = torch.from_numpy(baton_logits(model, tokens, create_backend("cpu", quantize))).double().log_softmax(-1)
-    divergence = (reference.exp() * (reference - served)).sum(-1).mean()
-    agreement = (reference.argmax(-1) == served.argmax(-1)).double().mean()
-    print(f"{quantize}: KL {divergence:.2g}, same likeliest token {agreement:.1%}")
+WINDOW = 512
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("text", type=Path)
+parser.add_argument("model", nargs="?", default=SMOLLM)
+parser.add_argument("files", nargs="*")
+parser.add_argument("--windows", type=int, default=3, help=f"of {WINDOW} tokens")
+args = parser.parse_args()
+tokens = AutoTokenizer.from_pretrained(args.model).encode(" ".join(args.text.read_text().split()))
+windows = [tokens[at : at + WINDOW] for at in range(0, len(tokens), WINDOW)][: args.windows]
+references = [transformers_logits(args.model, window) for window in windows]
+
+
+def report(name, logits_of):
+    results = []
+    for window, reference in zip(windows, references, strict=True):
+        logits = logits_of(window)
+        results.append((divergence(reference, logits), np.mean(reference.argmax(-1) == logits.argmax(-1))))
+    kl, agreement = np.average(results, axis=0, weights=[len(window) for window in windows])
+    print(f"{name}: KL {kl:.3g}, same likeliest token {agreement:.1%}", flush=True)
+
+
+def baton(model, quantize):
+    executor = executor_for(model, create_backend("cpu", quantize))
+    return lambda window: executor.logits([Span(window, 0, list(range(32)), len(window))])
+
+
+def llama_cpp(file):
+    from llama_cpp import Llama
+
+    model = Llama(file, n_ctx=WINDOW, logits_all=True, n_threads_batch=1, flash_attn=True, verbose=False)
+
+    def logits_of(window):
+        model.reset()
+        model.eval(window)
+        return model.scores[: len(window)]
+
+    return logits_of
+
+
+for quantize in () if args.files else ("none", "int8", "int4"):
+    report(quantize, baton(args.model, quantize))
+for file in args.files:
+    report(Path(file).name, baton(file, "none"))
+    if find_spec("llama_cpp"):
+        report("    in llama.cpp", llama_cpp(file))

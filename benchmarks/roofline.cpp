@@ -1,4 +1,5 @@
-// Prints the limits that benchmarks/kernels.py compares with, for AVX2:  roofline THREADS
+// Prints the limits that benchmarks/kernels.py compares with, with AVX-512 VNNI if it is compiled for that and
+// else with AVX2:  roofline THREADS
 #include <immintrin.h>
 #include <sys/mman.h>
 
@@ -10,6 +11,16 @@
 #include <vector>
 
 namespace {
+
+#ifdef __AVX512VNNI__
+using V = __m512i;
+V add_floats(V sum, V x) { return V(_mm512_fmadd_ps(__m512(x), __m512(x), __m512(sum))); }
+V add_bytes(V sum, V x) { return _mm512_dpbusd_epi32(sum, x, x); }
+#else
+using V = __m256i;
+V add_floats(V sum, V x) { return V(_mm256_fmadd_ps(__m256(x), __m256(x), __m256(sum))); }
+V add_bytes(V sum, V x) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(x, x)); }
+#endif
 
 int threads;
 
@@ -43,15 +54,15 @@ double memory_rate() {
   });
 }
 
-// `step` adds `products` multiply-adds to a sum. Ten sums are enough to hide its latency.
-template <class Step>
-double arithmetic_rate(int products, Step step) {
-  constexpr int kRounds = 4'000'000, kSums = 10;
-  return best_rate(double(products) * kRounds * kSums, [step](int) {
-    __m256i sums[kSums] = {}, operand = {};
+// `step` adds `products` multiply-adds to a sum. Twelve sums are enough to hide its latency.
+template <V (*step)(V, V)>
+double arithmetic_rate(int products) {
+  constexpr int kRounds = 4'000'000, kSums = 12;
+  return best_rate(double(products) * kRounds * kSums, [](int) {
+    V sums[kSums] = {}, operand = {};
     for (int round = 0; round < kRounds; round++) {
-#pragma GCC unroll 10
-      for (__m256i& sum : sums) {
+#pragma GCC unroll 12
+      for (V& sum : sums) {
         asm volatile("" : "+x"(operand), "+x"(sum));
         sum = step(sum, operand);
       }
@@ -63,9 +74,6 @@ double arithmetic_rate(int products, Step step) {
 
 int main(int count, char** arguments) {
   threads = count > 1 ? std::max(1, std::atoi(arguments[1])) : 1;
-  using V = __m256i;
-  std::printf("{\"memory\": %g, \"none\": %g, \"int8\": %g, \"int4\": %g}\n", memory_rate(),
-              arithmetic_rate(8, [](V sum, V x) { return V(_mm256_fmadd_ps(__m256(x), __m256(x), __m256(sum))); }),
-              arithmetic_rate(16, [](V sum, V x) { return _mm256_add_epi32(sum, _mm256_madd_epi16(x, x)); }),
-              arithmetic_rate(32, [](V sum, V x) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(x, x)); }));
+  std::printf("{\"memory\": %g, \"float\": %g, \"8-bit\": %g}\n", memory_rate(),
+              arithmetic_rate<add_floats>(sizeof(V) / 4), arithmetic_rate<add_bytes>(sizeof(V)));
 }

@@ -1,22 +1,26 @@
-"""How long `baton serve` takes to become healthy, and the memory of its processes then.
+"""How long `baton serve` takes to become healthy with an empty weight cache and with a filled one,
+and the memory of its processes then.
 
 python -m benchmarks.startup [MODEL FLAG...]
 """
 
-import statistics
+import os
 import sys
+import tempfile
 import time
 
 import psutil
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from tests.support.servers import running
 
 arguments = sys.argv[1:] or ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantize", "int8"]
-seconds = []
-for _ in range(3):
-    start = time.perf_counter()
-    with running("serve", *arguments) as server:
-        seconds.append(time.perf_counter() - start)
-        processes = {"parent": psutil.Process(server.process.pid), **server.workers()}
-        megabytes = {name: round(process.memory_info().rss / 1e6) for name, process in processes.items()}
-print(f"healthy after {statistics.median(seconds):.1f} s, with {sum(megabytes.values())} MB resident: {megabytes}")
+with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory
+    os.environ |= {"XDG_CACHE_HOME": os.path.realpath(folder), "HF_HUB_CACHE": HF_HUB_CACHE}
+    for number in (1, 2, 3):
+        start = time.perf_counter()
+        with running("serve", *arguments) as server:
+            seconds = time.perf_counter() - start
+            processes = {"parent": psutil.Process(server.process.pid), **server.workers()}
+            megabytes = {name: round(process.memory_info().rss / 1e6) for name, process in processes.items()}
+        print(f"start {number}: healthy after {seconds:.1f} s, with {sum(megabytes.values())} MB resident: {megabytes}")
