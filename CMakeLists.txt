@@ -10,7 +10,8 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall)
 include_directories(csrc)
 
 option(BATON_SELF_CHECK "Build the native checks in place of the Python module" OFF)
-option(BATON_EMULATE "Emulate AVX-512 with SIMDe, for the native checks" OFF)
+option(BATON_EMULATE "Emulate AVX-512 and AMX, for the native checks" OFF)
+set(BATON_LEAVE_OUT "" CACHE STRING "Instruction sets of x86-64 not to build, which shortens a native check")
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/operations/*.cpp)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/*module.cpp csrc/operations/*module.cpp)
@@ -20,11 +21,19 @@ find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/kernels/table.cpp csrc/kernels/matmul_table.cpp)
+  if(name IN_LIST BATON_LEAVE_OUT)
+    return()
+  endif()
+  string(TOUPPER ${name} capitals)
+  set_property(SOURCE csrc/machine.cpp APPEND PROPERTY COMPILE_DEFINITIONS BATON_HAS_${capitals})
+  if(name STREQUAL amx)
+    add_library(${name} OBJECT csrc/kernels/amx_table.cpp)
+  else()
+    add_library(${name} OBJECT csrc/kernels/table.cpp csrc/kernels/matmul_table.cpp)
+  endif()
   target_compile_options(${name} PRIVATE ${ARGN})
   target_compile_definitions(${name} PRIVATE
-    BATON_ISA_HEADER="isa/${name}.h" BATON_ISA_NAME="${name}" BATON_ISA_TABLE=${name}_kernels
-    BATON_ISA_MATRIX_TABLE=${name}_matrix_kernels)
+    BATON_ISA_HEADER="isa/${name}.h" BATON_ISA_TABLE=${name}_kernels BATON_ISA_MATRIX_TABLE=${name}_matrix_kernels)
   target_sources(core INTERFACE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
@@ -34,11 +43,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 ${avx2_flags})
   if(BATON_EMULATE)
     add_compile_definitions(BATON_EMULATE)
-    add_instruction_set(avx512 ${avx2_flags} -Wno-psabi)
+    set(avx512_flags ${avx2_flags} -Wno-psabi)
   else()
-    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512vnni
+    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512vnni
       -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns about its own AVX-512 headers
   endif()
+  add_instruction_set(avx512 ${avx512_flags})
+  add_instruction_set(amx ${avx512_flags} -Wno-unused-function)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()

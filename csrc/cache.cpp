@@ -30,7 +30,9 @@ Cache::Cache(std::vector<LayerCache> layers, int pages, int states)
       state_bytes_ += layer.ring_pages * layer_page_bytes(layer) + (layer.floats * sizeof(float) + 63) / 64 * 64;
     }
   }
-  page_data_ = map_memory(pages * page_bytes_);
+  // At a round distance, one head's pages would all fall into the same few sets of the second-level cache.
+  page_stride_ = page_bytes_ + (page_bytes_ > 0 && page_bytes_ % (64 << 10) == 0 ? 4096 : 0);
+  page_data_ = map_memory(pages * page_stride_);
   state_data_ = map_memory(states * state_bytes_);
 }
 
@@ -41,7 +43,7 @@ const LayerCache& Cache::layer(int index) const {
 
 Half* Cache::page(int index) const {
   require(index >= 0 && index < pages, "a page is outside the cache");
-  return reinterpret_cast<Half*>(page_data_.get() + index * page_bytes_);
+  return reinterpret_cast<Half*>(page_data_.get() + index * page_stride_);
 }
 
 std::span<char> Cache::state(int index) const {
@@ -54,7 +56,7 @@ KVPages Cache::pages_of(int index, int head, const Span& span) const {
   const auto share = [&](char* data) {
     return reinterpret_cast<Half*>(data + offsets_[index]) + head * head_halves(layer.size);
   };
-  if (is_paged(layer)) return {share(page_data_.get()), page_bytes_ / sizeof(Half), span.pages.data(), 0};
+  if (is_paged(layer)) return {share(page_data_.get()), page_stride_ / sizeof(Half), span.pages.data(), 0};
   return {share(state(span.state).data()), layer_page_bytes(layer) / sizeof(Half), nullptr, layer.ring_pages};
 }
 

@@ -49,7 +49,7 @@ class Cache {
 
   std::vector<LayerCache> layers_;
   std::vector<size_t> offsets_;  // in bytes, within a page or a state
-  size_t page_bytes_ = 0, state_bytes_ = 0, row_halves_ = 0;
+  size_t page_bytes_ = 0, page_stride_ = 0, state_bytes_ = 0, row_halves_ = 0;
   std::shared_ptr<char> page_data_, state_data_;
 };
 

@@ -33,12 +33,13 @@ enum class Format {
   kIq4Nl,      // Half scale                      scale * table[v]
   kMxfp4,      // uint8 exponent                  2^(exponent - 127) * table[v]
   //             each slab's header
-  kQ4K,    // Half d, Half e, GGUF's 12 bytes     d * scale[group] * v - e * min[group], with 6-bit scales and mins
-  kQ5K,    // the same
-  kQ6K,    // Half d, int8 scale[16]              d * scale[half of a group] * (v - 32)
-  kIq4Xs,  // Half d, int8 scale[8]               d * scale[group] * table[v]
+  kQ4K,      // Half d, Half e, GGUF's 12 bytes     d * scale[group] * v - e * min[group], with 6-bit scales and mins
+  kQ5K,      // the same
+  kQ6K,      // Half d, int8 scale[16]              d * scale[half of a group] * (v - 32)
+  kIq4Xs,    // Half d, int8 scale[8]               d * scale[group] * table[v]
+  kQ6KFine,  // as kQ6K, but met by activations with a scale for each group
 };
-constexpr int kFormats = static_cast<int>(Format::kIq4Xs) + 1;
+constexpr int kFormats = static_cast<int>(Format::kQ6KFine) + 1;
 
 // Integer values lie in words of four bytes. Quad q is columns 4q to 4q + 3, one in each byte.
 //   4 bits   word q / 2 has quad q, in its low nibbles if q is even
@@ -50,9 +51,9 @@ struct Layout {
 };
 
 static constexpr Layout layout_of(Format format) {
-  constexpr Layout layouts[kFormats] = {{32, 0, 0}, {16, 0, 0}, {16, 0, 0}, {8, 2, 0},  {8, 4, 0},
-                                        {4, 4, 0},  {4, 2, 0},  {5, 2, 0},  {8, 2, 0},  {4, 2, 0},
-                                        {4, 1, 0},  {4, 0, 16}, {5, 0, 16}, {6, 0, 18}, {4, 0, 10}};
+  constexpr Layout layouts[kFormats] = {{32, 0, 0}, {16, 0, 0}, {16, 0, 0}, {8, 2, 0}, {8, 4, 0}, {4, 4, 0},
+                                        {4, 2, 0},  {5, 2, 0},  {8, 2, 0},  {4, 2, 0}, {4, 1, 0}, {4, 0, 16},
+                                        {5, 0, 16}, {6, 0, 18}, {4, 0, 10}, {6, 0, 18}};
   return layouts[static_cast<int>(format)];
 }
 
@@ -68,6 +69,9 @@ static constexpr size_t slab_bytes(Format format) { return header_bytes(format) 
 static constexpr bool has_whole_bytes(Format format) {
   return layout_of(format).bits == 8 || format == Format::kIq4Nl || format == Format::kIq4Xs;
 }
+
+// Whether a slab is summed as one integer, small scales included. Its activations then have one scale.
+static constexpr bool has_slab_sums(Format format) { return format >= Format::kQ4K && format <= Format::kQ6K; }
 
 // A format with a header has only whole slabs. Any other's last slab may be short.
 static constexpr size_t panel_bytes(Format format, int groups) {
@@ -90,6 +94,8 @@ static constexpr size_t prepared_bytes(Format format, int groups) {
 }
 
 constexpr int kProductTokens = 96;
+// A kernel may read, and then ignore, this much after the last prepared token.
+constexpr size_t kPreparedSlack = kLanes * prepared_bytes(Format::kQ4_0, kSlab);
 
 // out[token][row] = prepared[first_token + token] . weights[row] + bias[row] + residual[token][row]
 //

@@ -26,6 +26,14 @@ static inline Half* page_at(const KVPages& pages, int index) {
   return pages.first + (pages.table ? pages.table[index] : index % pages.ring) * pages.stride;
 }
 
+// A constant, so that one register addresses all rows, and an odd number of cache lines.
+constexpr int kQueryStride = kLargestHead + kLanes;
+
+struct PageRange {
+  KVPages pages;
+  int first, last;
+};
+
 // Attention of consecutive tokens over the positions [begin, end), with all the query heads that share one KV head.
 struct AttentionTask {
   int tokens, heads, size;
@@ -33,9 +41,10 @@ struct AttentionTask {
   int window;
   int begin, end;
   float soft_cap;        // of a score, or 0
-  const float* queries;  // [tokens][heads][size], scaled so that a score is a power of 2
+  const float* queries;  // [tokens][heads][kQueryStride], scaled so that a score is a power of 2
   KVPages pages;
-  float* sums;  // [tokens][heads][attention_row_floats(size)]
+  PageRange later;  // what this thread is likely to read next
+  float* sums;      // [tokens][heads][attention_row_floats(size)]
 };
 
 // A row's weighted sum of values, its weights' total by lane, and its highest score.
@@ -57,7 +66,6 @@ struct DeltaTask {
 enum class Activation { kSilu, kGeluTanh, kGelu, kSigmoid, kTanh };
 
 struct Kernels {
-  const char* name;
   void (*attend)(const AttentionTask&);
   // Adds one row's sums over later positions to its `sums` so far.
   void (*merge_attention)(const float* later, int size, float* sums);

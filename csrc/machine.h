@@ -14,8 +14,9 @@ namespace baton {
 std::vector<std::string> instruction_sets();
 
 struct Machine {
-  Machine(const std::string& instruction_set, int threads);
+  Machine(const std::string& name, int threads);
 
+  const std::string instruction_set;
   const Kernels& kernels;
   const MatrixKernels& matrix_kernels;
   ThreadPool pool;

@@ -16,7 +16,8 @@ struct Cuts {
     // activations are read slowly enough to come from the third, and more of them share a slab's decoding.
     const int fitting = (192 << 10) / prepared_bytes(part.format, part.groups);
     const int most = is_float(part.format) ? std::clamp(fitting / 12 * 12, 24, kProductTokens) : kProductTokens;
-    block = divide_up(divide_up(tokens, divide_up(tokens, most)), 12) * 12;  // 12 divides by every kernel's tokens
+    const int unit = is_float(part.format) ? 12 : 16;  // the most tokens that any kernel takes at a time
+    block = divide_up(divide_up(tokens, divide_up(tokens, most)), unit) * unit;
     tasks = divide_up(tokens, block) * pairs;
   }
 
@@ -126,7 +127,7 @@ void Matrix::multiply_all(Machine& machine, std::span<const Product> products) {
       tasks += pieces.back().cuts.tasks;
     }
   }
-  char* memory = scratch.reserve(bytes);
+  char* memory = scratch.reserve(bytes + kPreparedSlack);
   machine.pool.run(tokens, 4, [&](int token) {
     const Piece& piece = piece_with(pieces, &Piece::first_token, token);
     prepare(machine.matrix_kernels, piece, memory, token - piece.first_token);

@@ -94,7 +94,7 @@ void pack_panel(const BlockWeights& weights, int panel, char* out) {
 }  // namespace
 
 size_t stored_row_bytes(Format format, int columns) {
-  require(format >= Format::kQ4_0, "the format is not one of GGUF's");
+  require(format >= Format::kQ4_0 && format <= Format::kIq4Xs, "the format is not one of GGUF's");
   const int block_columns = block_groups(format) * kGroup;
   require(columns > 0 && columns <= 1 << 24 && columns % block_columns == 0, "a row is not a whole number of blocks");
   return columns / block_columns * block_bytes(format);
@@ -113,6 +113,7 @@ Panels::Panels(Machine& machine, const BlockWeights& weights)
       pack_panel<Format::kQ5K>,   pack_panel<Format::kQ6K>,   pack_panel<Format::kIq4Xs>};
   const auto pack = packers[int(format) - int(Format::kQ4_0)];
   if (format == Format::kQ8_0 && weights.precise) format = Format::kInt8;  // the same layout
+  if (format == Format::kQ6K && weights.precise) format = Format::kQ6KFine;
   data = weight_memory(bytes());
   machine.pool.run(count(), [&](int index) { pack(weights, index, panel(index)); });
 }

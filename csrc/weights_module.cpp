@@ -34,6 +34,7 @@ void bind_weights(nb::module_& m) {
       .value("Q4_K", Format::kQ4K)
       .value("Q5_K", Format::kQ5K)
       .value("Q6_K", Format::kQ6K)
+      .value("Q6_K_fine", Format::kQ6KFine)
       .value("IQ4_XS", Format::kIq4Xs);
   m.def(
       "quantize",

@@ -12,6 +12,7 @@ constexpr int kWidth = 8;
 constexpr int kRegisters = 16;
 constexpr int kFloatRows = 6;
 constexpr int kTileTokens = 6, kTilePanels = 1;
+constexpr size_t kAhead = 768;  // Zen 2 loses a fifth at twice this
 constexpr QuadBytes kQuadBytes = QuadBytes::kSmall;
 
 using Floats = float __attribute__((vector_size(32)));

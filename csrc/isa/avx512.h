@@ -17,6 +17,7 @@ constexpr int kWidth = 16;
 constexpr int kRegisters = 32;
 constexpr int kFloatRows = 12;
 constexpr int kTileTokens = 6, kTilePanels = 2;  // twelve chains cover two dot products a cycle, of five cycles each
+constexpr size_t kAhead = 2048;
 constexpr QuadBytes kQuadBytes = QuadBytes::kUnsigned;
 
 using Floats = float __attribute__((vector_size(64)));

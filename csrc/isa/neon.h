@@ -12,6 +12,7 @@ constexpr int kWidth = 4;
 constexpr int kRegisters = 32;
 constexpr int kFloatRows = 6;
 constexpr int kTileTokens = 4, kTilePanels = 1;
+constexpr size_t kAhead = 768;
 constexpr QuadBytes kQuadBytes = QuadBytes::kSigned;
 
 using Floats = float32x4_t;

@@ -12,6 +12,7 @@ constexpr int kRegisters = 16;
 constexpr int kFloatRows = 2;  // rows of 16 lanes whose float sums fit in the registers together
 // An integer product keeps this many tokens by this many panels in the registers.
 constexpr int kTileTokens = 2, kTilePanels = 1;
+constexpr size_t kAhead = 768;  // how far ahead of itself a stream of weights asks for lines
 // The weights that `dot_quads` takes: any byte, or only those whose sums the comment there allows.
 constexpr QuadBytes kQuadBytes = QuadBytes::kUnsigned;
 

@@ -9,11 +9,26 @@
 namespace baton {
 namespace {
 
-constexpr int kTile = 128;
+constexpr int kTile = 128, kTilePages = kTile / kPageTokens;
+constexpr int kBlockSums = kParts == 1 ? 24 : kFloatRows;  // of 16 lanes each, in the registers together
 
 struct Positions {
   int begin, end;
 };
+
+// sums[r][c] += factors[r * stride] * the 16 halves at column(c). Whichever side takes fewer registers is held.
+template <int kRows, int kColumns, class Column>
+INLINE void add_outer_product(Lanes (&sums)[kRows][kColumns], const float* factors, int stride, Column column) {
+  constexpr int kHeld = kColumns * kParts <= kRows ? kColumns : 1;
+  UNROLLED for (int first = 0; first < kColumns; first += kHeld) {
+    Lanes held[kHeld];
+    UNROLLED for (int c = 0; c < kHeld; c++) held[c] = load(column(first + c));
+    UNROLLED for (int r = 0; r < kRows; r++) {
+      UNROLLED for (int c = 0; c < kHeld; c++) sums[r][first + c] =
+          fma(held[c], factors[r * stride], sums[r][first + c]);
+    }
+  }
+}
 
 class Attention {
  public:
@@ -28,8 +43,11 @@ class Attention {
     }
     const Positions all{seen_by(0).begin, seen_by(rows - 1).end};
     for (int tile = all.begin / kTile * kTile; tile < all.end; tile += kTile) {
-      for (int row = 0; row < rows; row += kFloatRows) {
-        with_count<kFloatRows>(rows - row, [&](auto count) { add_tile<count.value>(row, tile, all.end); });
+      find_pages(tile, all);
+      for (int row = 0, blocks = (rows + kFloatRows - 1) / kFloatRows; blocks > 0; blocks--) {
+        const int count = (rows - row) / blocks;
+        with_count<kFloatRows>(count, [&](auto n) { add_tile<n.value>(row, tile, row == 0, blocks == 1); });
+        row += count;
       }
     }
   }
@@ -39,65 +57,71 @@ class Attention {
   float* total(int row) const { return sums(row) + width_; }
   float& peak(int row) const { return total(row)[kLanes]; }
 
-  const Half* keys(int page) const { return page_at(task_.pages, page); }
-  const Half* values(int page) const { return keys(page) + task_.size * kPageTokens; }
+  // The pages of a tile, and those that are likely to be read after them.
+  void find_pages(int tile, Positions all) {
+    const int first = tile / kPageTokens, last = (all.end - 1) / kPageTokens;
+    const PageRange later = first + kTilePages <= last ? PageRange{task_.pages, first + kTilePages, last} : task_.later;
+    for (int i = 0; i < kTilePages; i++) {
+      pages_[i] = page_at(task_.pages, least(first + i, last));
+      later_[i] = page_at(later.pages, least(later.first + i, later.last));
+    }
+  }
 
   Positions seen_by(int row) const {
     const int end = task_.position + row / task_.heads + 1;
     return {most(task_.begin, end - task_.window), least(end, task_.end)};
   }
 
+  // The first rows fetch the later keys, and the last rows the later values, so that memory is never idle for long.
   template <int kRows>
-  void add_tile(int row, int tile, int task_end) {
-    constexpr int kSideBySide = least(4, kFloatRows / kRows);  // few rows take more columns, to hide latency
+  void add_tile(int row, int tile, bool fetch_keys, bool fetch_values) {
+    constexpr int kSideBySide = least(4, kBlockSums / kRows);  // few rows take more columns, to hide latency
     const Positions span{most(tile, seen_by(row).begin), least(tile + kTile, seen_by(row + kRows - 1).end)};
     if (span.begin >= span.end) return;
     const int first_page = span.begin / kPageTokens, end_page = (span.end - 1) / kPageTokens + 1;
     alignas(64) float scores[kRows][kTile];
     for (int page = first_page; page < end_page; page += kSideBySide) {
       with_count<kSideBySide>(end_page - page, [&](auto pages) {
-        if (row == 0) {
-          score<kRows, pages.value, true>(row, page, (task_end - 1) / kPageTokens, scores);
+        if (fetch_keys) {
+          score<kRows, pages.value, true>(row, page % kTilePages, scores);
         } else {
-          score<kRows, pages.value, false>(row, page, 0, scores);
+          score<kRows, pages.value, false>(row, page % kTilePages, scores);
         }
       });
     }
     float decay[kRows];
     weigh<kRows>(row, tile, {first_page * kPageTokens, end_page * kPageTokens}, scores, decay);
     for (int at = 0; at < width_; at += kSideBySide * kLanes) {
-      with_count<kSideBySide>((width_ - at) / kLanes,
-                              [&](auto slices) { mix<kRows, slices.value>(row, at, span, scores, decay); });
+      with_count<kSideBySide>((width_ - at) / kLanes, [&](auto slices) {
+        if (fetch_values) {
+          mix<kRows, slices.value, true>(row, at, span, scores, decay);
+        } else {
+          mix<kRows, slices.value, false>(row, at, span, scores, decay);
+        }
+      });
     }
   }
 
-  // The first rows to touch a page also fetch its values and the next keys.
   template <int kRows, int kPages, bool kFetch>
-  __attribute__((noinline)) void score(int row, int page, int last_page, float (*scores)[kTile]) const {
+  __attribute__((noinline)) void score(int row, int page, float (*scores)[kTile]) const {
     const int size = task_.size;
-    const float* queries = task_.queries + row * size;
+    const float* queries = task_.queries + row * kQueryStride;
     const Half *key[kPages], *next[kPages];
     Lanes dots[kRows][kPages];
     UNROLLED for (int p = 0; p < kPages; p++) {
-      key[p] = keys(page + p);
-      if constexpr (kFetch) next[p] = keys(least(page + p + kPages, last_page));
+      key[p] = pages_[page + p];
+      if constexpr (kFetch) next[p] = later_[page + p];
       UNROLLED for (int r = 0; r < kRows; r++) dots[r][p] = 0.0f;
     }
     for (int pair = 0; pair < size; pair += 2) {
-      UNROLLED for (int p = 0; kFetch && p < kPages; p++) {
-        __builtin_prefetch(key[p] + (size + pair) * kLanes);
-        __builtin_prefetch(next[p] + pair * kLanes);
-      }
+      UNROLLED for (int p = 0; kFetch && p < kPages; p++) { __builtin_prefetch(next[p] + pair * kLanes, 0, 2); }
       UNROLLED for (int half = 0; half < 2; half++) {
-        UNROLLED for (int p = 0; p < kPages; p++) {
-          const Lanes column = load(key[p] + (pair + half) * kLanes);
-          UNROLLED for (int r = 0; r < kRows; r++) dots[r][p] =
-              fma(column, queries[r * size + pair + half], dots[r][p]);
-        }
+        add_outer_product(dots, queries + pair + half, kQueryStride,
+                          [&](int p) { return key[p] + (pair + half) * kLanes; });
       }
     }
     UNROLLED for (int r = 0; r < kRows; r++) {
-      UNROLLED for (int p = 0; p < kPages; p++) store(scores[r] + (page + p) * kPageTokens % kTile, dots[r][p]);
+      UNROLLED for (int p = 0; p < kPages; p++) store(scores[r] + (page + p) * kPageTokens, dots[r][p]);
     }
   }
 
@@ -138,7 +162,7 @@ class Attention {
     }
   }
 
-  template <int kRows, int kSlices>
+  template <int kRows, int kSlices, bool kFetch>
   __attribute__((noinline)) void mix(int row, int at, Positions span, float (*weights)[kTile], const float* decay) {
     const int width = width_;
     Lanes mixed[kRows][kSlices];
@@ -147,13 +171,14 @@ class Attention {
     }
     for (unsigned position = span.begin; position < unsigned(span.end);) {
       const unsigned count = least(span.end - position, kPageTokens - position % kPageTokens);
-      const Half* value = values(position / kPageTokens) + position % kPageTokens * width + at;
+      const size_t offset = task_.size * kPageTokens + position % kPageTokens * width + at;
+      const unsigned page = position / kPageTokens % kTilePages;
+      const Half* value = pages_[page] + offset;
+      const ptrdiff_t ahead = later_[page] - pages_[page];
       const float* weight = weights[0] + position % kTile;
       for (const float* stop = weight + count; weight < stop; weight++, value += width) {
-        UNROLLED for (int s = 0; s < kSlices; s++) {
-          const Lanes slice = load(value + s * kLanes);
-          UNROLLED for (int r = 0; r < kRows; r++) mixed[r][s] = fma(slice, weight[r * kTile], mixed[r][s]);
-        }
+        UNROLLED for (int s = 0; kFetch && s < kSlices; s += 2) __builtin_prefetch(value + ahead + s * kLanes, 0, 2);
+        add_outer_product(mixed, weight, kTile, [&](int s) { return value + s * kLanes; });
       }
       position += count;
     }
@@ -164,6 +189,7 @@ class Attention {
 
   const AttentionTask task_;
   const int width_;
+  const Half *pages_[kTilePages], *later_[kTilePages];
 };
 
 void attend(const AttentionTask& task) { Attention(task).run(); }

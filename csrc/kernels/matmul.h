@@ -7,16 +7,6 @@
 namespace baton {
 namespace {
 
-template <Format kFormat>
-struct As {
-  static constexpr Format value = kFormat;
-};
-
-template <class Work>
-INLINE void with_format(Format format, Work work) {
-  with_count<kFormats>(int(format) + 1, [&](auto n) { work(As<Format(n.value - 1)>{}); });
-}
-
 void prepare(Format format, const float* x, int groups, Prepared prepared, int token) {
   with_format(format, [&](auto as) {
     if constexpr (is_float(as.value)) {

@@ -1,6 +1,6 @@
 // Reads each integer format's slabs as unsigned bytes, with a float scale for each run of columns:
 //
-//   weight = scale * (byte - offset) + min
+//   weight = scale * (byte - offset + lift) + min
 #pragma once
 
 #include "kernels/lanes.h"
@@ -17,6 +17,9 @@ struct Sums {
   int runs;      // scales in a group
   bool starts;   // there is an offset, whose share is where each integer sum starts
   bool mins;
+  bool by_slab;  // runs have integer scales, and only a whole slab's sum becomes a float
+  bool narrow;   // by slab: a run's dot product is one or two int16, so `dot_pairs` can scale it
+  int lift;      // by slab: an offset that the format does not have, whose share is added back
 };
 
 constexpr bool has_words(Format format) { return format == Format::kInt8 || format == Format::kInt8Zeros; }
@@ -30,20 +33,26 @@ constexpr bool has_signed_bytes(Format format) {
 }
 
 // The offset centres the weights, which is what lets a run's sums fit 16 bits: 16 * 16 * 127 for five bits,
-// and 8 * 32 * 127 for six. Four bits fit as they are.
+// and 8 * 32 * 127 for six. Four bits fit as they are, and centred they fit even as one sum: 32 * 8 * 127.
 constexpr int offset_of(Format format) {
-  if (format == Format::kInt4 || format == Format::kQ4K) return 0;
+  if (format == Format::kQ4K) return kQuadBytes == QuadBytes::kUnsigned ? 8 : 0;
+  if (format == Format::kInt4) return 0;
   if (format == Format::kMxfp4) return 12;
   return has_whole_bytes(format) ? 128 : 1 << (layout_of(format).bits - 1);
 }
 
+constexpr bool has_six_bit_scales(Format format) { return format == Format::kQ4K || format == Format::kQ5K; }
+
 constexpr Sums sums_of(Format format) {
   return {.pairs = has_pairs(format),
           .crossed = has_pairs(format) && !has_words(format),
-          .runs = format == Format::kQ6K ? 2 : 1,
+          .runs = layout_of(format).bits == 6 ? 2 : 1,
           .starts = offset_of(format) && !has_signed_bytes(format),
-          .mins = format == Format::kInt8Zeros || format == Format::kInt4 || format == Format::kQ4K ||
-                  format == Format::kQ5K};
+          .mins = format == Format::kInt8Zeros || format == Format::kInt4 || has_six_bit_scales(format),
+          .by_slab = has_slab_sums(format),
+          .narrow = has_slab_sums(format) &&
+                    (kQuadBytes == QuadBytes::kSmall || (format == Format::kQ4K && offset_of(format))),
+          .lift = has_six_bit_scales(format) ? offset_of(format) : 0};
 }
 
 // The levels of IQ4 plus 128, and twice those of MXFP4 plus 12.
@@ -109,12 +118,32 @@ class Slab {
     return has_signed_bytes(kFormat) ? Ints(Bits(quad(group, step, i)) ^ 0x80808080) : quad(group, step, i);
   }
 
+  // A header's factor of the small scales (0) or of the small mins (1).
+  INLINE Floats factor(int which, int i) const { return factors_[which][i]; }
+
+  INLINE Ints small_scale(int g, int run, int i) const {
+    return kSixBitScales ? bytes(small_, g, i) : bytes(data_, sizeof(Half) + g * kSums.runs + run, i);
+  }
+
+  // The small scales (0) or mins (1) of groups 2k and 2k + 1, as two int16.
+  INLINE Ints small_pair(int which, int k, int i) const {
+    return bytes(small_, which * kSlab + 2 * k, i) | bytes(small_, which * kSlab + 2 * k + 1, i) << 16;
+  }
+
+  // What a kernel multiplies a run's dot product by.
+  INLINE auto multiplier(const char* group, int g, int run, int i) const {
+    if constexpr (!kSums.by_slab) {
+      return scale(group, g, run, i);
+    } else {
+      const Bits small = Bits(small_scale(g, run, i));
+      return Ints(kQuadBytes == QuadBytes::kSmall ? (kSixBitScales ? small : small & 0xffff) | small << 16 : small);
+    }
+  }
+
   INLINE Floats scale(const char* group, int g, int run, int i) const {
     const char* after = group + value_bytes(kFormat);
-    if constexpr (kSixBitScales) {
-      return factors_[0][i] * to_floats(bytes(small_, g, i));
-    } else if constexpr (header_bytes(kFormat) > 0) {
-      return factors_[0][i] * to_floats(bytes(data_, sizeof(Half) + g * kSums.runs + run, i));
+    if constexpr (header_bytes(kFormat) > 0) {
+      return factors_[0][i] * to_floats(small_scale(g, run, i));
     } else if constexpr (kFormat == Format::kMxfp4) {
       return Floats((bytes(after, 0, i) & 255) << 23) * 0.5f;
     } else {
@@ -125,15 +154,14 @@ class Slab {
   INLINE Floats min(const char* group, int g, int i) const {
     constexpr float kOffset = offset_of(kFormat);
     if constexpr (kSixBitScales) {
-      const Floats stored = factors_[1][i] * to_floats(bytes(small_, kSlab + g, i));
-      return kOffset ? stored + kOffset * scale(group, g, 0, i) : stored;
+      return factors_[1][i] * to_floats(bytes(small_, kSlab + g, i));
     } else {
       return scale(group, g, 0, i) * (kOffset - halves(group + value_bytes(kFormat), 1, i));
     }
   }
 
  private:
-  static constexpr bool kSixBitScales = kFormat == Format::kQ4K || kFormat == Format::kQ5K;
+  static constexpr bool kSixBitScales = has_six_bit_scales(kFormat);
 
   static INLINE Floats halves(const char* fields, int index, int i) {
     return load_halves(reinterpret_cast<const Half*>(fields) + index * kLanes + i * kWidth);
@@ -160,7 +188,7 @@ void expand_integers(const char* panel, int groups, int lane, float* out) {
       for (int q = 0; q < kGroup / 4; q++) {
         const float scale = slab.scale(slab.group(g), g, q * kSums.runs / 8, i)[at];
         const uint32_t quad = slab.quad(slab.group(g), q, i)[at];
-        for (int c = 0; c < 4; c++) *out++ = scale * (int(quad >> 8 * c & 255) - offset_of(kFormat)) + min;
+        for (int c = 0; c < 4; c++) *out++ = scale * (int(quad >> 8 * c & 255) - offset_of(kFormat) + kSums.lift) + min;
       }
     }
   }

@@ -4,6 +4,12 @@
 //   sum = fma(float(exact integer dot product) * the activations' scale, the weights' scale, sum)
 //
 // and after each group, if the format has mins, sum = fma(the activations' sum, min, sum).
+//
+// A K-quant's scales and mins are small integers times two factors, d and e. So its activations have one scale for a
+// whole slab, whose dot product with the scaled values, and whose product with the mins, are two exact integers:
+//
+//   sum = fma(fma(float(dot product), d, float(mins' product) * -e), the activations' scale, sum)
+//
 // Everything else here only arranges that work, and so cannot change a bit.
 #pragma once
 
@@ -15,7 +21,16 @@ namespace {
 
 constexpr int steps_of(Sums sums) { return sums.pairs ? kGroup / 2 : kGroup / 4; }
 
-INLINE Ints repeated(const char* four) { return Ints{} + read<int32_t>(four); }
+INLINE Ints repeated(const void* four) { return Ints{} + read<int32_t>(four); }
+
+template <bool kFirst, class First, class Second>
+INLINE auto& either(First& first, Second& second) {
+  if constexpr (kFirst) {
+    return first;
+  } else {
+    return second;
+  }
+}
 
 // The integer dot products of one run of group `g`, which is `kWide` registers wide, for `kTokens` tokens.
 template <Sums kSums, int kTokens, int kWide, class Source>
@@ -23,13 +38,13 @@ INLINE void plain_dots(const Source& slab, int g, int run, const Rounded<kSums.p
                        Ints (&dots)[kTokens][kWide]) {
   constexpr int kSteps = steps_of(kSums) / kSums.runs;
   UNROLLED for (int t = 0; t < kTokens; t++) {
-    UNROLLED for (int i = 0; i < kWide; i++) dots[t][i] = Ints{} + (kSums.starts ? x[t * kSlab].starts[run] : 0);
+    UNROLLED for (int i = 0; i < kWide; i++) dots[t][i] = Ints{} + (kSums.starts ? x[t].starts[run][g] : 0);
   }
   UNROLLED for (int step = 0; step < kSteps; step++) {
     Ints weights[kWide];
     UNROLLED for (int i = 0; i < kWide; i++) weights[i] = slab.weights(g, run * kSteps + step, i);
     UNROLLED for (int t = 0; t < kTokens; t++) {
-      const char* four = x[t * kSlab].values + (run * kSteps + step) * 4;
+      const char* four = x[t].values[g] + (run * kSteps + step) * 4;
       UNROLLED for (int i = 0; i < kWide; i++) {
         dots[t][i] = kSums.pairs ? dot_pairs(dots[t][i], weights[i], repeated(four))
                                  : dot_quads(dots[t][i], weights[i], reinterpret_cast<const int8_t*>(four));
@@ -43,7 +58,7 @@ INLINE void plain_dots(const Source& slab, int g, int run, const Rounded<kSums.p
 template <int kTokens, int kWide, class Source>
 INLINE void cross_dots(const Source& tile, int g, const Rounded<true>* x, Ints (&dots)[kTokens][kWide]) {
   UNROLLED for (int t = 0; t < kTokens; t++) {
-    UNROLLED for (int i = 0; i < kWide; i++) dots[t][i] = x[t * kSlab].starts[1] - tile.weights(g, kGroup / 2, i);
+    UNROLLED for (int i = 0; i < kWide; i++) dots[t][i] = x[t].starts[1][g] - tile.weights(g, kGroup / 2, i);
   }
   UNROLLED for (int q = 0; q < kGroup / 4; q++) {
     Shorts even[kWide], odd[kWide];
@@ -52,7 +67,7 @@ INLINE void cross_dots(const Source& tile, int g, const Rounded<true>* x, Ints (
       odd[i] = Shorts(tile.weights(g, 2 * q + 1, i));
     }
     UNROLLED for (int t = 0; t < kTokens; t++) {
-      const char* quad = x[t * kSlab].values + 8 * q;
+      const char* quad = x[t].values[g] + 8 * q;
       UNROLLED for (int i = 0; i < kWide; i++) {
         dots[t][i] =
             dot_pairs(dots[t][i], Ints(even[i] + Shorts(repeated(quad + 4))), Ints(odd[i] + Shorts(repeated(quad))));
@@ -61,8 +76,8 @@ INLINE void cross_dots(const Source& tile, int g, const Rounded<true>* x, Ints (
   }
 }
 
-template <Sums kSums, int kTokens, bool kCrossed = false, int kWide, class Source>
-INLINE void add_group(const Source& slab, int g, const Rounded<kSums.pairs>* x, Floats (*sums)[kWide]) {
+template <Sums kSums, int kTokens, bool kCrossed = false, int kWide, class Source, class Register>
+INLINE void add_group(const Source& slab, int g, const Rounded<kSums.pairs>* x, Register (*sums)[kWide]) {
   UNROLLED for (int run = 0; run < kSums.runs; run++) {
     Ints dots[kTokens][kWide];
     if constexpr (kCrossed) {
@@ -70,25 +85,50 @@ INLINE void add_group(const Source& slab, int g, const Rounded<kSums.pairs>* x, 
     } else {
       plain_dots<kSums>(slab, g, run, x, dots);
     }
-    Floats scales[kWide], mins[kWide];
+    Register scales[kWide], mins[kWide];
     UNROLLED for (int i = 0; i < kWide; i++) {
-      scales[i] = slab.scale(g, run, i);
-      if constexpr (kSums.mins) mins[i] = slab.min(g, i);
+      scales[i] = slab.multiplier(g, run, i);
+      if constexpr (kSums.mins && !kSums.by_slab) mins[i] = slab.min(g, i);
     }
     UNROLLED for (int t = 0; t < kTokens; t++) {
-      const float scale = x[t * kSlab].scale, total = kSums.mins ? x[t * kSlab].sum : 0;
-      UNROLLED for (int i = 0; i < kWide; i++) {
-        const Floats dot = to_floats(kSums.pairs ? dots[t][i] : finish_quads(dots[t][i]));
-        Floats sum = multiply_add(dot * scale, scales[i], sums[t][i]);
-        if constexpr (kSums.mins) sum = multiply_add(total - Floats{}, mins[i], sum);
-        sums[t][i] = sum;
+      if constexpr (kSums.by_slab) {
+        UNROLLED for (int i = 0; i < kWide; i++) {
+          sums[t][i] = kSums.narrow ? dot_pairs(sums[t][i], dots[t][i], scales[i])
+                                    : sums[t][i] + finish_quads(dots[t][i]) * scales[i];
+        }
+      } else {
+        const float scale = x[t].scales[g], total = kSums.mins ? x[t].sums[g] : 0;
+        UNROLLED for (int i = 0; i < kWide; i++) {
+          const Floats dot = to_floats(kSums.pairs ? dots[t][i] : finish_quads(dots[t][i]));
+          Floats sum = multiply_add(dot * scale, scales[i], sums[t][i]);
+          if constexpr (kSums.mins) sum = multiply_add(total - Floats{}, mins[i], sum);
+          sums[t][i] = sum;
+        }
       }
     }
   }
 }
 
+// Adds one token's integer dot product with a whole slab to its float sum.
+template <bool kMins, int kLift, class Source>
+INLINE Floats add_slab(const Source& slab, int i, const Rounded<false>& x, Ints dot, Floats sum) {
+  const auto with_sums = [&](int which) __attribute__((always_inline)) {
+    Ints product = {};
+    UNROLLED for (int k = 0; k < kSlab / 2; k++) {
+      product = dot_pairs(product, slab.small_pair(which, k, i), repeated(x.whole_sums + 2 * k));
+    }
+    return product;
+  };
+  if constexpr (kLift != 0) dot += with_sums(0) * kLift;
+  if constexpr (kMins) {
+    const Floats mins = to_floats(with_sums(1)) * slab.factor(1, i);
+    return multiply_add(multiply_add(to_floats(dot), slab.factor(0, i), mins), x.scales[0] - Floats{}, sum);
+  }
+  return multiply_add(to_floats(dot) * slab.factor(0, i), x.scales[0] - Floats{}, sum);
+}
+
 // A few tokens decode the weights as they go, and their speed is the memory's.
-constexpr int kFewTokens = least(4, kTileTokens);
+constexpr int kFewTokens = kParts == 1 ? kTileTokens : least(4, kTileTokens);
 
 // A group of one panel, or of two side by side.
 template <Format kFormat>
@@ -108,8 +148,8 @@ struct Undecoded {
     return slabs->weights(groups[i / kParts], step, i % kParts);
   }
 
-  INLINE Floats scale(int g, int run, int i) const {
-    return slabs[i / kParts].scale(groups[i / kParts], g, run, i % kParts);
+  INLINE auto multiplier(int g, int run, int i) const {
+    return slabs[i / kParts].multiplier(groups[i / kParts], g, run, i % kParts);
   }
   INLINE Floats min(int g, int i) const { return slabs[i / kParts].min(groups[i / kParts], g, i % kParts); }
 };
@@ -125,11 +165,18 @@ __attribute__((noinline)) void multiply_few(const ProductTask& task, int panel) 
     Undecoded<kFormat> source{slabs, {slabs[0].group(0), slabs[1].group(0)}, kAhead - header_bytes(kFormat) / 2};
     const auto* x = rounded_slab<kSums.pairs>(task.prepared, first / kSlab, task.first_token);
     const int count = least(kSlab, task.groups - first);
+    Ints dots[kTokens][kPanels * kParts] = {};
 #pragma GCC unroll 1
     for (int g = 0; g < count; g++, source.ahead += header_bytes(kFormat) / kSlab) {
       UNROLLED for (int p = 0; p < kPanels; p++) asm("" : "+r"(source.groups[p]));  // or each word gets a register
-      add_group<kSums, kTokens>(source, g, x + g, sums);
+      add_group<kSums, kTokens>(source, g, x, either<kSums.by_slab>(dots, sums));
       UNROLLED for (int p = 0; p < kPanels; p++) source.groups[p] += group_bytes(kFormat);
+    }
+    if constexpr (kSums.by_slab) {
+      UNROLLED for (int at = 0; at < kTokens * kPanels * kParts; at++) {
+        const int t = at % kTokens, i = at / kTokens;
+        sums[t][i] = add_slab<kSums.mins, kSums.lift>(slabs[i / kParts], i % kParts, x[t], dots[t][i], sums[t][i]);
+      }
     }
   }
   float results[kPanels * kTokens * kLanes];
@@ -142,22 +189,48 @@ __attribute__((noinline)) void multiply_few(const ProductTask& task, int panel) 
 // More tokens decode a slab once into one of these, which stays in the first-level cache.
 constexpr int kTileWidth = kTilePanels * kParts;
 
+// What `add_slab` needs of a header.
+struct TileHeader {
+  Floats factors[2][kTileWidth];
+  Ints pairs[2][kSlab / 2][kTileWidth];
+
+  template <bool kMins, int kLift, class Source>
+  INLINE void take(const Source& slab, int panel) {
+    EACH_PART {
+      const int at = panel * kParts + i;
+      UNROLLED for (int which = 0; which < 1 + kMins; which++) factors[which][at] = slab.factor(which, i);
+      UNROLLED for (int k = 0; kMins && k < kSlab / 2; k++) {
+        if (kLift) pairs[0][k][at] = slab.small_pair(0, k, i);
+        pairs[1][k][at] = slab.small_pair(1, k, i);
+      }
+    }
+  }
+
+  INLINE Floats factor(int which, int i) const { return factors[which][i]; }
+  INLINE Ints small_pair(int which, int k, int i) const { return pairs[which][k][i]; }
+};
+
 template <Sums kSums>
 struct Tile {
   struct {
     Ints weights[steps_of(kSums) + kSums.crossed][kTileWidth];
-    Floats scales[kSums.runs + kSums.mins][kTileWidth];
+    Floats scales[kSums.runs + (kSums.mins && !kSums.by_slab)][kTileWidth];  // by slab, the bits of integers
   } groups[kSlab];
+  TileHeader header;
 
   INLINE Ints weights(int g, int step, int i) const { return groups[g].weights[step][i]; }
-  INLINE Floats scale(int g, int run, int i) const { return groups[g].scales[run][i]; }
   INLINE Floats min(int g, int i) const { return groups[g].scales[kSums.runs][i]; }
+  INLINE auto multiplier(int g, int run, int i) const {
+    const Ints whole = Ints(groups[g].scales[run][i]);
+    return either<kSums.by_slab>(whole, groups[g].scales[run][i]);
+  }
 };
 
 template <Format kFormat, Sums kSums = sums_of(kFormat)>
 __attribute__((noinline)) void decode_slab(const char* data, int count, Tile<kSums>& __restrict tile, int panel) {
   constexpr int kSteps = steps_of(kSums);
   const Slab<kFormat> slab(data);
+  if constexpr (kSums.by_slab) tile.header.template take<kSums.mins, kSums.lift>(slab, panel);
 #pragma GCC unroll 1
   for (int g = 0; g < count; g++) {
     auto& out = tile.groups[g];
@@ -170,13 +243,17 @@ __attribute__((noinline)) void decode_slab(const char* data, int count, Tile<kSu
             dot_pairs(own, out.weights[step][at], out.weights[step + 1][at]);
         out.weights[kSteps][at] = own;
       }
-      UNROLLED for (int run = 0; run < kSums.runs; run++) out.scales[run][at] = slab.scale(slab.group(g), g, run, i);
-      if constexpr (kSums.mins) out.scales[kSums.runs][at] = slab.min(slab.group(g), g, i);
+      UNROLLED for (int run = 0; run < kSums.runs; run++) {
+        out.scales[run][at] = Floats(slab.multiplier(slab.group(g), g, run, i));
+      }
+      if constexpr (kSums.mins && !kSums.by_slab) out.scales[kSums.runs][at] = slab.min(slab.group(g), g, i);
     }
   }
 }
 
-// The passes over a tile share the fetching of the slabs that come next, three lines with each group.
+// The passes over a tile share the fetching of the slabs that come next, a few lines with each group.
+constexpr int kGroupFetches = kTilePanels == 1 ? 3 : 5;
+
 struct Upcoming {
   const char* at[kTilePanels];
   size_t step;
@@ -187,20 +264,32 @@ __attribute__((noinline)) void add_tile(const Tile<kSums>& tile, int count, cons
                                         Floats (*sums)[kTileWidth], const Upcoming& upcoming, size_t ahead) {
   // Where the sums do not fit beside the dot products, they are better left in memory than spilled.
   constexpr bool kHeld = (2 * kTokens + 2) * kTileWidth + 2 <= kRegisters;
+  constexpr int kAll = kTokens * kTileWidth;
   Floats held[kTokens][kTileWidth];
-  UNROLLED for (int at = 0; kHeld && at < kTokens * kTileWidth; at++) held[at / kTileWidth][at % kTileWidth] =
-      sums[at / kTileWidth][at % kTileWidth];
+  Ints dots[kTokens][kTileWidth];
+  UNROLLED for (int at = 0; at < kAll; at++) {
+    const int t = at / kTileWidth, i = at % kTileWidth;
+    if (kSums.by_slab) dots[t][i] = Ints{};
+    if (kHeld && !kSums.by_slab) held[t][i] = sums[t][i];
+  }
   const Upcoming next = upcoming;
 #pragma GCC unroll 1
   for (int g = 0; g < count; g++) {
-    UNROLLED for (int line = 0; line < 3; line++, ahead += next.step) {
+    UNROLLED for (int line = 0; line < kGroupFetches; line++, ahead += next.step) {
       UNROLLED for (int panel = 0; panel < kTilePanels; panel++) __builtin_prefetch(next.at[panel] + ahead);
     }
-    add_group<kSums, kTokens, kSums.crossed>(tile, g, x + g, kHeld ? held : sums);
+    add_group<kSums, kTokens, kSums.crossed>(tile, g, x, either<kSums.by_slab>(dots, either<kHeld>(held, sums)));
+    if constexpr (!kHeld && kSums.by_slab) asm("" : "+m"(dots));
     if constexpr (!kHeld) asm("" ::: "memory");
   }
-  UNROLLED for (int at = 0; kHeld && at < kTokens * kTileWidth; at++) sums[at / kTileWidth][at % kTileWidth] =
-      held[at / kTileWidth][at % kTileWidth];
+  UNROLLED for (int at = 0; at < kAll; at++) {
+    const int t = at / kTileWidth, i = at % kTileWidth;
+    if constexpr (kSums.by_slab) {
+      sums[t][i] = add_slab<kSums.mins, kSums.lift>(tile.header, i, x[t], dots[t][i], sums[t][i]);
+    } else if constexpr (kHeld) {
+      sums[t][i] = held[t][i];
+    }
+  }
 }
 
 template <Format kFormat>
@@ -209,8 +298,9 @@ void multiply_many(const ProductTask& task, int panel) {
   constexpr int kTokens = kSums.crossed ? kFewTokens : kTileTokens;  // crossing takes four registers more
   const int passes = (task.tokens + kTokens - 1) / kTokens, each = task.tokens / passes;
   const int longer = task.tokens % passes;
+  constexpr size_t kFurther = kTilePanels == 1 ? 0 : kAhead;  // a lone panel's stream jumps, so it looks less far
   Tile<kSums> tile;
-  Upcoming upcoming{.step = least<size_t>(64, slab_bytes(kFormat) / (3 * kSlab * passes) + 1)};
+  Upcoming upcoming{.step = least<size_t>(64, slab_bytes(kFormat) / (kGroupFetches * kSlab * passes) + 1)};
   Floats sums[kProductTokens][kTileWidth];
   __builtin_memset(sums, 0, task.tokens * sizeof *sums);
   for (int first = 0; first < task.groups; first += kSlab) {
@@ -219,7 +309,7 @@ void multiply_many(const ProductTask& task, int panel) {
       const char* slab = task.weights[panel + p] + first / kSlab * slab_bytes(kFormat);
       decode_slab<kFormat>(slab, count, tile, p);
       const bool jumps = kTilePanels == 1 && first + kSlab >= task.groups;
-      upcoming.at[p] = jumps ? panel_after(task, panel) : slab + panel_bytes(kFormat, count);
+      upcoming.at[p] = jumps ? panel_after(task, panel) : slab + panel_bytes(kFormat, count) + kFurther;
     }
     const auto* x = rounded_slab<kSums.pairs>(task.prepared, first / kSlab, task.first_token);
     for (int pass = 0, token = 0; pass < passes; pass++) {
@@ -227,8 +317,8 @@ void multiply_many(const ProductTask& task, int panel) {
       with_count<kTokens>(tokens, [&](auto n) {
         // Passes are nearly equal, so none is shorter than this.
         if constexpr (2 * n.value >= kTokens) {
-          add_tile<kSums, n.value>(tile, count, x + token * kSlab, sums + token, upcoming,
-                                   pass * 3 * kSlab * upcoming.step);
+          add_tile<kSums, n.value>(tile, count, x + token, sums + token, upcoming,
+                                   pass * kGroupFetches * kSlab * upcoming.step);
         }
       });
       token += tokens;

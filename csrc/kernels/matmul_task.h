@@ -6,8 +6,15 @@
 namespace baton {
 namespace {
 
-// How far ahead of itself a stream of weights asks for lines. Zen 2 loses a fifth at twice this.
-constexpr size_t kAhead = 768;
+template <Format kFormat>
+struct As {
+  static constexpr Format value = kFormat;
+};
+
+template <class Work>
+INLINE void with_format(Format format, Work work) {
+  with_count<kFormats>(int(format) + 1, [&](auto n) { work(As<Format(n.value - 1)>{}); });
+}
 
 // Where a thread that takes one panel at a time is likely to go after this one.
 INLINE const char* panel_after(const ProductTask& task, int panel) {

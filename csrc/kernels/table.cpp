@@ -11,7 +11,6 @@
 namespace baton {
 
 extern const Kernels BATON_ISA_TABLE{
-    .name = BATON_ISA_NAME,
     .attend = attend,
     .merge_attention = merge_attention,
     .finish_attention = finish_attention,

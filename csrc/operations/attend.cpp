@@ -107,8 +107,10 @@ class Attend : public Operation {
       const Task& task = tasks[index % tasks.size()];
       const int head = index / tasks.size();
       const KVPages pages = pass.cache.pages_of(*layer_, head, *task.pieces[0]->span);
-      task.segment < 0 ? attend_whole(pass, *task.pieces[0], head, pages, out)
-                       : attend_segment(pass, task, head, pages, partials);
+      const size_t next = std::min<size_t>(index + 1, tasks.size() * kv_heads_ - 1);
+      const PageRange later = pages_read(pass, tasks[next % tasks.size()], next / tasks.size());
+      task.segment < 0 ? attend_whole(pass, *task.pieces[0], head, pages, later, out)
+                       : attend_segment(pass, task, head, pages, later, partials);
     });
     pool.run(split.size() * kv_heads_, 4, [&](int index) {
       const Piece& piece = *split[index / kv_heads_];
@@ -123,6 +125,16 @@ class Attend : public Operation {
 
  private:
   int first_seen(int position) const { return std::max(0, position + 1 - window_); }
+
+  static PageRange pages_from(int segment, const Piece& piece, const KVPages& pages) {
+    return {pages, segment * kSegment / kPageTokens, (piece.position + piece.tokens - 1) / kPageTokens};
+  }
+
+  PageRange pages_read(const Pass& pass, const Task& task, int head) const {
+    const Piece& piece = *task.pieces[0];
+    return pages_from(std::max(task.segment, piece.first_segment), piece,
+                      pass.cache.pages_of(*layer_, head, *piece.span));
+  }
 
   float* partial_of(float* partials, const Piece& piece, int head, int segment) const {
     const size_t block = size_t(head) * piece.segments + segment - piece.first_segment;
@@ -202,13 +214,14 @@ class Attend : public Operation {
   void prepare_queries(const Pass& pass, const Piece& piece, int head, float* queries) const {
     const int rows = piece.tokens * sharing_;
     for (int r = 0; r < rows; r++) {
-      prepare(pass, piece.row + r / sharing_, head * sharing_ + r % sharing_, query_norm_, true, queries + r * size_);
+      float* query = queries + r * kQueryStride;
+      prepare(pass, piece.row + r / sharing_, head * sharing_ + r % sharing_, query_norm_, true, query);
+      std::transform(query, query + size_, query, [factor = factor_](float x) { return x * factor; });
     }
-    for (int at = 0; at < rows * size_; at++) queries[at] *= factor_;
   }
 
   AttentionTask segment_task(const Piece& piece, int segment, const float* queries, const KVPages& pages,
-                             float* sums) const {
+                             const PageRange& later, float* sums) const {
     return {.tokens = piece.tokens,
             .heads = sharing_,
             .size = size_,
@@ -219,37 +232,41 @@ class Attend : public Operation {
             .soft_cap = soft_cap_,
             .queries = queries,
             .pages = pages,
+            .later = later,
             .sums = sums};
   }
 
-  void attend_whole(const Pass& pass, const Piece& piece, int head, const KVPages& pages, float* out) const {
+  void attend_whole(const Pass& pass, const Piece& piece, int head, const KVPages& pages, const PageRange& later,
+                    float* out) const {
     const size_t rows = piece.tokens * sharing_;
     thread_local Scratch<float> scratch;
-    float* sums = scratch.reserve(rows * (2 * row_floats_ + size_));
+    float* sums = scratch.reserve(rows * (2 * row_floats_ + kQueryStride));
     float *next = sums + rows * row_floats_, *queries = next + rows * row_floats_;
     prepare_queries(pass, piece, head, queries);
-    pass.machine.kernels.attend(segment_task(piece, piece.first_segment, queries, pages, sums));
-    for (int segment = piece.first_segment + 1; segment < piece.first_segment + piece.segments; segment++) {
-      pass.machine.kernels.attend(segment_task(piece, segment, queries, pages, next));
-      merge(pass, piece, segment, next, sums);
+    for (int segment = piece.first_segment, end = segment + piece.segments; segment < end; segment++) {
+      const bool first = segment == piece.first_segment;
+      const PageRange after = segment + 1 < end ? pages_from(segment + 1, piece, pages) : later;
+      pass.machine.kernels.attend(segment_task(piece, segment, queries, pages, after, first ? sums : next));
+      if (!first) merge(pass, piece, segment, next, sums);
     }
     finish(pass, piece, head, sums, out);
   }
 
-  void attend_segment(const Pass& pass, const Task& task, int head, const KVPages& pages, float* partials) const {
+  void attend_segment(const Pass& pass, const Task& task, int head, const KVPages& pages, const PageRange& later,
+                      float* partials) const {
     Piece all = *task.pieces[0];
     all.tokens = 0;
     for (const Piece* piece : task.pieces) all.tokens += piece->tokens;
     const size_t rows = all.tokens * sharing_;
     thread_local Scratch<float> scratch;
-    float *sums = scratch.reserve(rows * (row_floats_ + size_)), *queries = sums + rows * row_floats_;
+    float *sums = scratch.reserve(rows * (row_floats_ + kQueryStride)), *queries = sums + rows * row_floats_;
     float* next = queries;
     for (const Piece* piece : task.pieces) {
       prepare_queries(pass, *piece, head, next);
-      next += piece->tokens * sharing_ * size_;
+      next += piece->tokens * sharing_ * kQueryStride;
     }
     // Pieces share only a segment that each sees whole, so the first one's position serves for all.
-    pass.machine.kernels.attend(segment_task(all, task.segment, queries, pages, sums));
+    pass.machine.kernels.attend(segment_task(all, task.segment, queries, pages, later, sums));
     for (const Piece* piece : task.pieces) {
       const size_t floats = piece->tokens * sharing_ * row_floats_;
       std::copy_n(sums, floats, partial_of(partials, *piece, head, task.segment));
@@ -263,13 +280,13 @@ class Attend : public Operation {
     thread_local Scratch<Half> halves;
     thread_local Scratch<float> scratch;
     const KVPages pages{halves.reserve(count * head_halves(size_)), head_halves(size_), nullptr, count};
-    float* sums = scratch.reserve(most * sharing_ * (row_floats_ + size_));
+    float* sums = scratch.reserve(most * sharing_ * (row_floats_ + kQueryStride));
     float* queries = sums + most * sharing_ * row_floats_;
     for (int row = run.first; row < run.first + run.count; row++) put(pass, row, head, pages);
     for (int at = 0; at < run.count; at += most) {
       const Piece piece{run.span, run.first + at, std::min(most, run.count - at), run.count, 0, 1};  // past every key
       prepare_queries(pass, piece, head, queries);
-      AttentionTask task = segment_task(piece, 0, queries, pages, sums);
+      AttentionTask task = segment_task(piece, 0, queries, pages, {pages, 0, count - 1}, sums);
       task.end = run.count;
       pass.machine.kernels.attend(task);
       finish(pass, piece, head, sums, out);

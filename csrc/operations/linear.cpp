@@ -36,7 +36,7 @@ struct Linear : Operation {
         }
       }
     }
-    Machine alone(pass.machine.kernels.name, 1);
+    Machine alone(pass.machine.instruction_set, 1);
     pass.machine.pool.run(tasks.size(), [&](int task) {
       const auto [part, rows] = tasks[task];
       const size_t count = rows.size(), rank = part->down->rows(), outputs = part->up->rows();

@@ -28,9 +28,9 @@ def multiply(machine, parts, x, bits=None, table=False):
     return out
 
 
-def rounded(x):
-    """As the kernels round activations: to 8 bits, with a scale for 32 columns."""
-    groups = x.reshape(len(x), -1, 32)
+def rounded(x, columns=32):
+    """As the kernels round activations: to 8 bits, with a scale for so many columns."""
+    groups = x.reshape(len(x), -1, columns)
     top = np.abs(groups).max(-1, keepdims=True)
     return (np.rint(groups * (np.float32(127) / top)) * (top.astype(np.float64) / 127)).reshape(x.shape)
 
@@ -39,25 +39,26 @@ def columns_for(type):
     return 768 if gguf.GGML_QUANT_SIZES[Type[type]][0] == 256 else 352  # the last slab is short where it may be
 
 
-@pytest.mark.parametrize("type", NATIVE_TYPES)
-def test_products_are_right_and_have_one_set_of_bits(type):
+@pytest.mark.parametrize(("type", "table"), [*((type, False) for type in NATIVE_TYPES), ("Q6_K", True)])
+def test_products_are_right_and_have_one_set_of_bits(type, table):
     weight = random_blocks(type, 53, columns_for(type))
     x = normal(103, weight.columns)
-    whole, expected = multiply(BEST, [weight], x), rounded(x) @ to_floats(weight).astype(np.float64).T
+    whole = multiply(BEST, [weight], x, table=table)
+    expected = rounded(x, 256 if type.endswith("_K") and not table else 32) @ to_floats(weight).astype(np.float64).T
     np.testing.assert_allclose(whole, expected, atol=2e-6 * np.abs(expected).max())
     for machine in MACHINES.values():
-        for tokens in (*range(1, 15), len(x)):
-            np.testing.assert_array_equal(multiply(machine, [weight], x[-tokens:]), whole[-tokens:])
+        for tokens in (*range(1, 19), 33, len(x)):
+            np.testing.assert_array_equal(multiply(machine, [weight], x[-tokens:], table=table), whole[-tokens:])
 
 
 @pytest.mark.parametrize("type", NATIVE_TYPES)
 @pytest.mark.parametrize("byte", [0x00, 0x77, 0x7F, 0x80, 0xFF])
 def test_the_largest_integer_sums_do_not_overflow(type, byte):
     weight = random_blocks(type, 16, 256, byte)
-    x = np.repeat(np.float32([[1], [-1]] * 4), 256, axis=1)
+    x = np.repeat(np.float32([[1], [-1]] * 8), 256, axis=1)
     expected, size = x @ to_floats(weight).astype(np.float64).T, np.abs(to_floats(weight)).sum(1).max()
     for machine in MACHINES.values():
-        for tokens in (2, 8):
+        for tokens in (2, 8, 16):
             np.testing.assert_allclose(multiply(machine, [weight], x[:tokens]), expected[:tokens], atol=1e-5 * size)
 
 

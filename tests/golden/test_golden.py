@@ -92,6 +92,12 @@ def test_the_bits_are_those_of_this_kernel_version(start, tmp_path, case):  # no
     assert (_core.KERNEL_VERSION, found) == (PINNED["kernel version"], PINNED["hashes"].get(case))
 
 
+@pytest.mark.parametrize("threads", [2, 7, 32])
+def test_any_number_of_threads_has_those_bits(start, tmp_path, threads):  # noqa: F811
+    engine = start(model=str(write_tiny_llama(tmp_path / "model")), quantize="int8", threads=threads)
+    assert digest(engine) == PINNED["hashes"]["int8"]
+
+
 @pytest.mark.parametrize("case", ["bfloat16", "int8", "Q4_0"])
 def test_every_instruction_set_has_those_bits_and_one_fingerprint(start, tmp_path, monkeypatch, case):  # noqa: F811
     write, quantize = CASES[case]

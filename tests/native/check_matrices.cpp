@@ -151,7 +151,7 @@ int main(int count, char** arguments) {
     reference.print("format " + std::to_string(index));
     for (const std::string& name : names) {
       Machine machine(name, 2);
-      for (int chunk : {1, 2, 3, 4, 5, 6, 7, kTokens}) {
+      for (int chunk : {1, 2, 3, 4, 5, 6, 7, 13, kTokens}) {
         expect(
             products(machine, Format(index), chunk) == reference,
             name + " differs in format " + std::to_string(index) + ", " + std::to_string(chunk) + " tokens at a time");

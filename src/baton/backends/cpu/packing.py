@@ -33,7 +33,8 @@ def quantize_on(machine: _core.Machine, weights: NDArray[Any], bits: int) -> Qua
 def pack(machine: _core.Machine, parts: Sequence[Weight], bits: int | None, table: bool = False) -> list[_core.Panels]:
     """Float parts are quantized to `bits`, if given. Neighbours of one format become one run of panels.
 
-    An output layer's input has large outliers, so the 8-bit weights of a `table` meet 16-bit activations.
+    An output layer's input has large outliers, so a `table` meets finer activations: of 16 bits if its weights have 8,
+    and with a scale for each group if they are Q6_K.
     """
     if bits:
         parts = [quantize_on(machine, part, bits) if isinstance(part, np.ndarray) else part for part in parts]
