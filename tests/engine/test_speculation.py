@@ -11,6 +11,8 @@ from baton.engine.drafter import Lookup
 from baton.request.generation import GuideSource, Sampling
 from tests.engine.harness import prompt_of, request_of
 from tests.engine.test_invariance import PENALISED, REQUESTS
+from tests.support.models import tiny_llama
+from tests.support.servers import running, wait_for
 
 LOOP = Sampling(temperature=0, logit_bias=dict.fromkeys((7, 8), 100.0))
 MORE = [
@@ -63,6 +65,18 @@ def test_a_reply_that_repeats_itself_takes_few_steps_from_any_offset(start):
     assert engine.run(request) == whole
     assert engine.status.steps < 50
     assert engine.run(replace(request, output=whole.token_ids[:77])).logprobs == whole.logprobs[77:]
+
+
+def test_a_server_drafts_by_default_and_a_stop_string_cuts_within_a_draft():
+    body = {"prompt": [5], "max_tokens": 300, "logit_bias": {"40": 100}, "logprobs": 1, "seed": 1}
+    with running("serve", tiny_llama()) as auto, running("serve", tiny_llama(), "--speculate", "off") as off:
+        piece = off.call("/v1/completions", body | {"max_tokens": 1})[1]["choices"][0]["text"]
+        for repeats in (97, 200):
+            ours, plain = (each.call("/v1/completions", body | {"stop": piece * repeats})[1] for each in (auto, off))
+            assert ours["choices"] == plain["choices"]
+            assert ours["usage"]["completion_tokens"] == repeats
+        wait_for(lambda: auto.metric("baton_accepted_tokens_total"), what="accepted tokens")
+        assert off.metric("baton_drafted_tokens_total") == 0
 
 
 def test_a_full_batch_drafts_nothing(start):
