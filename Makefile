@@ -10,6 +10,8 @@ COMPILE = $(CXX) -std=c++20 -fsyntax-only -x c++ - 2>/dev/null
 PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 CORE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CPP := $(shell find csrc tests/native benchmarks -name '*.cpp' -o -name '*.h')
+QUICK := tests/golden tests/guides tests/wire $(wildcard tests/backends/test_*.py tests/text/test_*.py) \
+  $(patsubst %,tests/engine/test_%.py,disk handoff layer_kinds scheduler updates)
 
 .PHONY: serve demo quick test lint format native-checks gpu-kit gpu-check
 
@@ -20,10 +22,11 @@ demo: .venv/base
 	$(BIN)/python examples/failover_demo.py $(MODEL)
 
 quick: .venv/dev
-	$(BIN)/pytest -m quick $(ARGS)
+	$(BIN)/pytest $(QUICK) $(ARGS)
 
+# A file stays in one process, since its tests share servers.
 test: .venv/dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
