@@ -19,6 +19,7 @@ CONFIG = """
 api-workers = 2
 log-format = "json"
 threads = 1
+strategy = "rule.py:telling"
 api-key = ["sk-plain-1", "sk-plain-2"]
 [models.a]
 model = "model"
@@ -35,6 +36,13 @@ narrow = { key = "sk-narrow", models = ["default"] }
 single = { key = "sk-single", max-requests = 1 }
 thrifty = { key = "sk-thrifty", tokens-per-minute = 100 }
 """
+STRATEGY = """
+async def telling(request, pool):
+    if request.user:
+        raise ValueError(f"{request.user} with the key of {request.client}")
+    async for event in (await pool.pick()).start_generate(request):
+        yield event
+"""
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +50,7 @@ def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     write_tiny_llama(folder / "model", max_position_embeddings=131_072)
     (folder / "baton.toml").write_text(CONFIG)
+    (folder / "rule.py").write_text(STRATEGY)
     return folder / "baton.toml"
 
 
@@ -73,6 +82,11 @@ def test_every_key_works_in_either_header(server):
         assert server.call(TEXT, SHORT, {"x-api-key": f"sk-{name}", "authorization": "Bearer unset"})[0] == 200
     assert server.call(TEXT, SHORT, key("nobody"))[0] == server.call(TEXT, SHORT)[0] == 401
     assert server.call("/version")[1].keys() == {"version"}
+
+
+def test_a_strategy_beside_the_file_sees_the_keys_name_and_the_user(server):
+    status, reply = server.call(TEXT, SHORT | {"user": "a guest"}, key("alice"))
+    assert status == 500 and "a guest with the key of alice" in reply["error"]["message"]
 
 
 def test_a_key_sees_and_uses_only_its_models(server):

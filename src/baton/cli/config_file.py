@@ -66,12 +66,14 @@ class ConfigFile:
             return path
 
     def _as_flag(self, name: str, value: Any) -> Any:
-        """Two flags hold a small language of their own, for which TOML has tables."""
+        """Two flags hold a small language of their own, for which TOML has tables, and two hold a path."""
         if name == "sampling-defaults" and isinstance(value, dict):
             return json.dumps({key.lower().replace("-", "_"): item for key, item in value.items()}, default=str)
         if name == "lora" and isinstance(value, dict):
             return [f"{adapter}={path}" for adapter, path in msgspec.convert(value, dict[str, str]).items()]
-        return self.beside(value) if name == "kv-disk" and isinstance(value, str) and value else value
+        if isinstance(value, str) and ((name == "kv-disk" and value) or (name == "strategy" and ".py:" in value)):
+            return self.beside(value)
+        return value
 
 
 ConfigOption = Annotated[
