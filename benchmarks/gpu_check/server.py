@@ -1,6 +1,7 @@
 """`baton serve` with two engines on the device: a hand-off, a crowd, a guide, weight updates and a failover."""
 
 import json
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tests.support.servers import Server, running
 ON_A_CARD = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 4}
 ON_A_CARD["max_position_embeddings"] = 8192
 TEXT = "The lighthouse keeper climbed 112 steps every evening, and wrote the weather in his log. "
+CLUSTER_KEY = secrets.token_hex()  # a server without one takes no weight update
 SCHEMA = {"type": "object", "properties": {"fog": {"type": "boolean"}}, "required": ["fog"]}
 
 
@@ -24,7 +26,8 @@ def check(device: str) -> Iterator[dict]:
     with tempfile.TemporaryDirectory() as folder:
         first, second = (_write_model(Path(folder, str(seed)), seed, on_gpu) for seed in range(2))
         flags = ["--backend", "torch", "--device", device, "--kv-tokens", 16384, "--engines", 2]
-        with running("serve", first, *flags, "--strategy", "disaggregated", ready=None) as server:
+        flags += ["--strategy", "disaggregated"]
+        with running("serve", first, *flags, env={"BATON_CLUSTER_KEY": CLUSTER_KEY}, ready=None) as server:
             try:
                 server.wait_until(lambda: server.healthy() and _states(server, "state") == ["up", "up"], timeout=600)
                 yield from _checks(server, request, first, second, crowd=64 if on_gpu else 3)
@@ -77,7 +80,7 @@ def _states(server: Server, field: str) -> list:
 
 
 def _post(server: Server, path: str, body: dict) -> dict:
-    status, reply = server.call(path, body)
+    status, reply = server.call(path, body, {"authorization": f"Bearer {CLUSTER_KEY}"})
     if status != 200:
         raise RuntimeError(f"{path} answered {status}: {reply}")
     return reply

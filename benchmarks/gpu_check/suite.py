@@ -18,4 +18,5 @@ def check(device: str) -> Iterator[dict]:
             code = subprocess.run([sys.executable, "-m", "pytest", *options, path]).returncode
             cases = ElementTree.parse(report.name).findall(".//testcase")
         failed = [case.get("name") for case in cases if any(each.tag in ("failure", "error") for each in case)]
-        yield {"name": path, "ok": code == 0, "tests": len(cases), "failed": failed}
+        skipped = [case.get("name") for case in cases if case.find("skipped") is not None]
+        yield {"name": path, "ok": code == 0, "tests": len(cases), "failed": failed, "skipped": skipped}

@@ -17,6 +17,7 @@ from baton.backends.torch.batch import LANES, Layout, PageTables
 from baton.backends.torch.weights import Dense
 from benchmarks.gpu_check.model import ModelShape, open_device, pages_of
 from benchmarks.gpu_check.speed import seconds
+from tests.backends.torch.device import interpreter_fault
 
 # By the step's tokens: a tile's tokens and outputs, warps, and stages.
 TILES = {
@@ -29,6 +30,9 @@ KEY_LOOPS = [(64, 2), (64, 4), (32, 4), (128, 2), (128, 3)]  # keys in a turn, a
 
 
 def measure(device: str) -> Iterator[dict]:
+    if device == "cpu" and (fault := interpreter_fault()):
+        yield {"name": "all settings", "skipped": fault}
+        return
     os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
     backend, shape = open_device(device)
     most = None if backend.on_gpu else 1

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.torch.device import DEVICE
+from tests.backends.torch.device import DEVICE, interpreter_fault
 
 HERE = Path(__file__).parent
 KERNELS = {"_norm", "_activate", "_prepare", "_attend", "_finish", "_matmul", "_choose"}
@@ -25,6 +25,8 @@ def run_python(*arguments, interpret):
 
 
 def test_kernels_equal_the_reference():
+    if DEVICE == "cpu" and (fault := interpreter_fault()):
+        pytest.skip(fault)
     assert " passed" in run_python(
         "-m", "pytest", "-q", "--tb=short", "--noconftest", HERE / "interpreted.py", interpret=DEVICE == "cpu"
     )
