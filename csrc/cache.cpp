@@ -11,6 +11,37 @@ namespace {
 size_t layer_page_bytes(const LayerCache& layer) { return layer.heads * head_halves(layer.size) * sizeof(Half); }
 bool is_paged(const LayerCache& layer) { return layer.heads && !layer.ring_pages; }
 
+using EightHalves = uint16_t __attribute__((vector_size(16)));
+
+// Interleaving the upper four rows with the lower four, three times over, transposes them.
+void transpose_eight(const Half* from, size_t from_stride, Half* to, size_t to_stride) {
+  EightHalves rows[8], next[8];
+  for (int i = 0; i < 8; i++) std::memcpy(&rows[i], from + i * from_stride, sizeof(EightHalves));
+  for (int round = 0; round < 3; round++) {
+    for (int i = 0; i < 4; i++) {
+      next[2 * i] = __builtin_shufflevector(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+      next[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+    for (int i = 0; i < 8; i++) rows[i] = next[i];
+  }
+  for (int i = 0; i < 8; i++) std::memcpy(to + i * to_stride, &rows[i], sizeof(EightHalves));
+}
+
+// From [rows][columns] to [columns][rows]. One element at a time, this cost a hand-off more than its transport did.
+void transpose(const Half* from, size_t from_stride, Half* to, size_t to_stride, int rows, int columns) {
+  const int block_rows = rows / 8 * 8, block_columns = columns / 8 * 8;
+  for (int row = 0; row < block_rows; row += 8) {
+    for (int column = 0; column < block_columns; column += 8) {
+      transpose_eight(from + row * from_stride + column, from_stride, to + column * to_stride + row, to_stride);
+    }
+  }
+  for (int row = block_columns == columns ? block_rows : 0; row < rows; row++) {
+    for (int column = row < block_rows ? block_columns : 0; column < columns; column++) {
+      to[column * to_stride + row] = from[row * from_stride + column];
+    }
+  }
+}
+
 }  // namespace
 
 Cache::Cache(std::vector<LayerCache> layers, int pages, int states)
@@ -75,9 +106,7 @@ void Cache::each_head_of_rows(std::span<const int32_t> table, int begin, int cou
     size_t column = 0;
     for (const LayerCache& layer : layers_) {
       for (int head = 0; is_paged(layer) && head < layer.heads; head++) {
-        for (int at = first; at < last; at++) {
-          each(share, at % kPageTokens, layer.size, (at - begin) * row_halves_ + column);
-        }
+        each(share, first % kPageTokens, last - first, layer.size, (first - begin) * row_halves_ + column);
         share += head_halves(layer.size);
         column += 2 * layer.size;
       }
@@ -87,15 +116,18 @@ void Cache::each_head_of_rows(std::span<const int32_t> table, int begin, int cou
 }
 
 void Cache::read(std::span<const int32_t> table, int begin, int count, Half* rows) const {
-  each_head_of_rows(table, begin, count, [rows](const Half* share, int offset, int size, size_t at) {
-    for (int i = 0; i < size; i++) rows[at + i] = share[i * kPageTokens + offset];
-    std::copy_n(share + size * kPageTokens + offset * padded(size), size, rows + at + size);
+  each_head_of_rows(table, begin, count, [&](const Half* share, int offset, int tokens, int size, size_t at) {
+    transpose(share + offset, kPageTokens, rows + at, row_halves_, size, tokens);
+    const Half* values = share + size * kPageTokens + offset * padded(size);
+    for (int i = 0; i < tokens; i++) std::copy_n(values + i * padded(size), size, rows + at + i * row_halves_ + size);
   });
 }
 
 void Cache::write(std::span<const int32_t> table, int begin, int count, const Half* rows) {
-  each_head_of_rows(table, begin, count, [rows](Half* share, int offset, int size, size_t at) {
-    put_key_and_value(share, offset, size, rows + at);
+  each_head_of_rows(table, begin, count, [&](Half* share, int offset, int tokens, int size, size_t at) {
+    transpose(rows + at, row_halves_, share + offset, kPageTokens, tokens, size);
+    Half* values = share + size * kPageTokens + offset * padded(size);
+    for (int i = 0; i < tokens; i++) std::copy_n(rows + at + i * row_halves_ + size, size, values + i * padded(size));
   });
 }
 
