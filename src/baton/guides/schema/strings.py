@@ -14,7 +14,10 @@ _NAMES_A_CONTROL = re.compile(r"\\[uUxvac0]|[\x00-\x08\x0b\x0e-\x1f\x7f]")
 
 def check_pattern(pattern: str) -> str:
     """Returns it, or raises `ValueError`."""
-    matches_nothing(patterns.terminal(pattern, RAW))
+    try:
+        matches_nothing(patterns.terminal(pattern, RAW))
+    except ValueError as error:
+        raise ValueError(f"{pattern[:60]!r}: {error}") from None
     return pattern
 
 
