@@ -49,6 +49,9 @@ def converted(tmp_path_factory):
     folders = {name: root / str(index) for index, name in enumerate(CASES)}
     for name, (model_type, config) in CASES.items():
         write_tokenizer(save_random_model(folders[name], model_type, **config))
+        if model_type == "granitemoehybrid":  # the converter knows only the published files' word
+            path = folders[name] / "config.json"
+            path.write_text(path.read_text().replace(FULL, "attention"))
     convert(source, {folder: folder.with_suffix(".gguf") for folder in folders.values()})
     return folders
 
