@@ -113,9 +113,9 @@ MORE_TO_MUTATE = {
 ODD = [None, True, -1, 0, 1e300, 2**64, "", "\0", "\ud800", "text", [], [None], [[]], [{}], {}, {"type": []}, {"id": 0}]
 
 
-def mutations(body, count):
+def mutations(body, count, seed=0):
     """Each has one value replaced or removed."""
-    draw = random.Random(0)
+    draw = random.Random(seed)
     for _ in range(count):
         mutated = node = json.loads(json.dumps(body))
         while True:

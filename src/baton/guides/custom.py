@@ -5,7 +5,7 @@ import re
 from graphlib import CycleError, TopologicalSorter
 
 from baton.guides import patterns
-from baton.guides.quoting import JSON, PYTHON_DOUBLE, RAW, Quoting
+from baton.guides.quoting import JSON, PYTHON_DOUBLE, PYTHON_SINGLE, RAW, Quoting
 from baton.guides.schema.rules import Rules
 from baton.guides.schema.spelling import Spelling
 from baton.guides.terminals import escaped, matches_nothing
@@ -41,26 +41,29 @@ _COMMON = {
 
 def custom_call(source: GuideSource, notation: Notation) -> str:
     """Raises `ValueError`."""
+    if source.kind == "regex" and matches_nothing(patterns.terminal(source.text, RAW, whole=True)):
+        raise ValueError("no text matches it")
     rules = Rules()
     spelling = Spelling(notation, rules)
-    quoting = {"json": JSON, "python": PYTHON_DOUBLE}.get(notation.style, RAW)
+    quotings = {"json": [JSON], "python": [PYTHON_DOUBLE, PYTHON_SINGLE]}.get(notation.style, [RAW])
+    value = " | ".join(_value(source, quoting, notation, spelling, rules) for quoting in quotings)
+    member = f"{spelling.key(CUSTOM_ARGUMENT, argument=True)} ({value}) {notation.after_value}"
+    rules.define("start", [rules.in_order(spelling.arguments, [member], None, 1, 1)])
+    return "\n".join(rules.lines)
+
+
+def _value(source: GuideSource, quoting: Quoting, notation: Notation, spelling: Spelling, rules: Rules) -> str:
+    """The input, with its quotes or fences."""
     if source.kind == "regex":
-        if matches_nothing(patterns.terminal(source.text, RAW, whole=True)):
-            raise ValueError("no text matches it")
         text, is_terminal = patterns.terminal(source.text, quoting, whole=True), True
     else:
         text, is_terminal = _Requoted(source.text, quoting).written(rules)
-
     quote, opening = literal(quoting.quote), spelling.fence if notation.style == "fenced" else ""
     if quoting is not RAW:
-        value = rules.terminal(f"{quote} ({text}) {quote}") if is_terminal else f"{quote} {text} {quote}"
-    elif is_terminal:
-        value = f"{opening} {spelling.fenced(text)}"
-    else:
-        value = f"{opening} {text} {literal(notation.padding + notation.fence) if notation.padding else spelling.fence}"
-    member = f"{spelling.key(CUSTOM_ARGUMENT, argument=True)} {value} {notation.after_value}"
-    rules.define("start", [rules.in_order(spelling.arguments, [member], None, 1, 1)])
-    return "\n".join(rules.lines)
+        return rules.terminal(f"{quote} ({text}) {quote}") if is_terminal else f"{quote} {text} {quote}"
+    if is_terminal:
+        return f"{opening} {spelling.fenced(text)}"
+    return f"{opening} {text} {literal(notation.padding + notation.fence) if notation.padding else spelling.fence}"
 
 
 class _Requoted:
@@ -102,7 +105,7 @@ class _Requoted:
             regular = False
         names = {text: text for is_name, text in self._pieces if is_name}
         if regular:
-            names = {name: f"U{index}" for index, name in enumerate(names)}
+            names = {name: rules.name().upper() for name in names}
         grammar = " ".join(names[text] if is_name else text for is_name, text in self._pieces).replace("\n ", "\n")
         if regular:
             rules.lines.append(grammar)

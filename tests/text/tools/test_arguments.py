@@ -119,6 +119,9 @@ def test_a_value_without_quotes_gets_its_type_from_the_schema(schema, text, valu
 def test_a_custom_tools_input_follows_its_grammar_and_comes_back_raw(name, tool, good, bad):
     assert written(FAMILIES[name], call_with(name, good), tools=[tool]).calls == [["weather", good]]
     assert bad is None or written(FAMILIES[name], call_with(name, bad), tools=[tool]) is None
+    if name == "lfm2":  # its templates write single quotes
+        call = call_with(name, good).replace(json.dumps(good, ensure_ascii=False), repr(good))
+        assert "input='" in call and written(FAMILIES[name], call, tools=[tool]).calls == [["weather", good]]
 
 
 @every_notation
