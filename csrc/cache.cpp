@@ -27,6 +27,11 @@ void transpose_eight(const Half* from, size_t from_stride, Half* to, size_t to_s
   for (int i = 0; i < 8; i++) std::memcpy(to + i * to_stride, &rows[i], sizeof(EightHalves));
 }
 
+// For the next head, whose pieces are too short for the processor to fetch ahead by itself.
+void prefetch(const Half* start, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(Half)) __builtin_prefetch(start + i);
+}
+
 // From [rows][columns] to [columns][rows]. One element at a time, this cost a hand-off more than its transport did.
 void transpose(const Half* from, size_t from_stride, Half* to, size_t to_stride, int rows, int columns) {
   const int block_rows = rows / 8 * 8, block_columns = columns / 8 * 8;
@@ -106,6 +111,7 @@ void Cache::each_head_of_rows(std::span<const int32_t> table, int begin, int cou
     size_t column = 0;
     for (const LayerCache& layer : layers_) {
       for (int head = 0; is_paged(layer) && head < layer.heads; head++) {
+        prefetch(share + head_halves(layer.size), head_halves(layer.size));
         each(share, first % kPageTokens, last - first, layer.size, (first - begin) * row_halves_ + column);
         share += head_halves(layer.size);
         column += 2 * layer.size;
@@ -125,6 +131,7 @@ void Cache::read(std::span<const int32_t> table, int begin, int count, Half* row
 
 void Cache::write(std::span<const int32_t> table, int begin, int count, const Half* rows) {
   each_head_of_rows(table, begin, count, [&](Half* share, int offset, int tokens, int size, size_t at) {
+    for (int i = 0; i < tokens; i++) prefetch(rows + at + i * row_halves_ + 2 * size, 2 * size);
     transpose(rows + at, row_halves_, share + offset, kPageTokens, tokens, size);
     Half* values = share + size * kPageTokens + offset * padded(size);
     for (int i = 0; i < tokens; i++) std::copy_n(rows + at + i * row_halves_ + size, size, values + i * padded(size));
