@@ -33,7 +33,7 @@ def run_beside_ray(function: str, *arguments: object) -> None:
             "HF_HUB_OFFLINE": "1",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "PYTHONPATH": str(_ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")])),
         }
         command = [*isolated, sys.executable, "-m", __name__, function, *map(str, arguments)]
         subprocess.run(command, check=True, timeout=280, env={**os.environ, **env})

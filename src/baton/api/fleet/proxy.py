@@ -109,7 +109,10 @@ class _Proxy:
     async def _forward(
         self, call: Call, model: str | None, candidates: Callable[[], list[Upstream]]
     ) -> Response | Stream:
-        """Unlike a generation, a reply of opaque bytes cannot be continued, so it is retried only before its first."""
+        """This loop only looks like a generation's, with which it shares the queue and the permits.
+
+        A reply of opaque bytes has no strategy and cannot be continued, so it is retried only before its first.
+        """
         ticket, tried = Ticket(call.client), list[Member]()
 
         def rank(upstream: Upstream) -> tuple[bool, int, int]:
