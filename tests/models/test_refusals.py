@@ -24,6 +24,7 @@ def load_with(folder, change):
     ("change", "named"),
     [
         ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM"),
+        ({"model_type": "llama5"}, "LlamaForCausalLM of the model_type 'llama5'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "bert"}, "bert"),
         ({"model_type": "granitemoehybrid", "num_local_experts": 0, "layer_types": ["mamba", "attention"]}, "Mamba"),

@@ -85,8 +85,8 @@ def _family(checkpoint: Checkpoint) -> str:
     if _FAMILIES.get(family) in (bert.load, qwen3_retrieval.load):
         heads += "|ForMaskedLM|ForSequenceClassification"
     if family not in _FAMILIES or not re.fullmatch(rf"|\w+({heads})", name):
-        known = ", ".join(_FAMILIES)
-        raise SetupError(f"{checkpoint.name} has the unsupported architecture {name or family!r}; known: {known}")
+        found, known = f"{name} of the model_type {family!r}".lstrip(), ", ".join(_FAMILIES)
+        raise SetupError(f"{checkpoint.name} has an unsupported architecture {found}; known types: {known}")
     if family == "granitemoehybrid":
         granite.refuse_hybrids(checkpoint)
     return family
