@@ -53,6 +53,15 @@ class GroupMatrices {
   }
 
   INLINE void add(const Rounded<false>* x, int tokens, int count, Floats (*sums)[2], Fetcher& fetch) {
+    for (int first = 0; first < tokens; first += kMatrixTokens) {
+      add_some(x + first, least(kMatrixTokens, tokens - first), count, sums + first, fetch);
+    }
+  }
+
+ private:
+  static constexpr bool kMins = sums_of(kFormat).mins;
+
+  INLINE void add_some(const Rounded<false>* x, int tokens, int count, Floats (*sums)[2], Fetcher& fetch) {
     // A group's sums are stored while the next one's are made.
     UNROLLED for (int g = 0; g <= kSlab; g++) {
       if (g < count) g % 2 ? multiply<1>(x, g) : multiply<0>(x, g);
@@ -74,9 +83,6 @@ class GroupMatrices {
       UNROLLED for (int at = 0; at < 8; at++) sums[at / 2][at % 2] = held[at / 2][at % 2];
     }
   }
-
- private:
-  static constexpr bool kMins = sums_of(kFormat).mins;
 
   template <int kSide>
   INLINE void multiply(const Rounded<false>* x, int g) const {
@@ -136,22 +142,32 @@ class SlabMatrices {
     }
   }
 
+  // While some tokens are scaled, the next ones' dot products are made, which hides the matrix unit's latency.
   INLINE void add(const Rounded<false>* x, int tokens, int, Floats (*sums)[2], Fetcher& fetch) {
-    zero_matrix<0>(), zero_matrix<1>(), zero_matrix<2>(), zero_matrix<3>();
-    UNROLLED for (int step = 0; step < kSlab / 2; step++) {
-      step % 2 ? multiply<5>(x, step) : multiply<4>(x, step);
-      fetch(), fetch();
-    }
-    store_matrix<0>(dots_[0][0]), store_matrix<1>(dots_[0][1]);
-    store_matrix<2>(dots_[1][0]), store_matrix<3>(dots_[1][1]);
     const TileHeader header = header_;
-#pragma GCC unroll 2
-    for (int t = 0; t < tokens; t++) {
-      fetch();
-      UNROLLED for (int p = 0; p < 2; p++) {
-        const Ints dot = dots_[p][0][t] + dots_[p][1][t] * (kMins ? 8 : 256);
-        sums[t][p] = add_slab<kMins, 0>(header, p, x[t], dot, sums[t][p]);
+    for (int first = 0; first < tokens + kMatrixTokens; first += kMatrixTokens) {
+      const bool more = first < tokens;
+      if (more) zero_matrix<0>(), zero_matrix<1>(), zero_matrix<2>(), zero_matrix<3>();
+      UNROLLED for (int step = 0; step < kSlab / 2; step++) {
+        if (more) {
+          step % 2 ? multiply<5>(x + first, step) : multiply<4>(x + first, step);
+          fetch(), fetch();
+        }
+        if (first == 0) continue;
+#pragma GCC unroll 1
+        for (int row = 4 * step; row < 4 * step + 4; row++) {
+          const int t = first - kMatrixTokens + row;
+          if (t >= tokens) break;
+          fetch();
+          UNROLLED for (int p = 0; p < 2; p++) {
+            const Ints dot = dots_[p][0][row] + dots_[p][1][row] * (kMins ? 8 : 256);
+            sums[t][p] = add_slab<kMins, 0>(header, p, x[t], dot, sums[t][p]);
+          }
+        }
       }
+      if (more)
+        store_matrix<0>(dots_[0][0]), store_matrix<1>(dots_[0][1]), store_matrix<2>(dots_[1][0]),
+            store_matrix<3>(dots_[1][1]);
     }
   }
 
@@ -175,11 +191,20 @@ class SlabMatrices {
   TileHeader header_;
 };
 
+// Each token's outputs are lines of their own, far apart. Unasked for, they took a seventh of a prompt's products.
+INLINE void fetch_output(const ProductTask& task, int token) {
+  UNROLLED for (int p = 0; p < 2; p++) {
+    const size_t at = token * task.stride + task.first_rows[p];
+    __builtin_prefetch(task.out + at, 0, 2);
+    if (task.residual) __builtin_prefetch(task.residual + at, 0, 2);
+  }
+}
+
 template <Format kFormat, class Matrices>
 void multiply_matrices(const ProductTask& task) {
   static constexpr MatrixShapes kShapes = shapes_for(Matrices::kColumns);
   shape_matrices(kShapes);
-  const int passes = (task.tokens + kMatrixTokens - 1) / kMatrixTokens;
+  const int slabs = (task.groups + kSlab - 1) / kSlab;
   const size_t fetches = Matrices::kDecodeFetches + Matrices::kAddFetches * task.tokens / kMatrixTokens;
   Matrices matrices;
   Floats sums[kProductTokens][2];
@@ -191,10 +216,8 @@ void multiply_matrices(const ProductTask& task) {
                   least<size_t>(64, slab_bytes(kFormat) / fetches + 1)};
     for (int p = 0; p < 2; p++) matrices.decode(task.weights[p] + offset, count, p, fetch);
     const auto* x = rounded_slab<false>(task.prepared, first / kSlab, task.first_token);
-    for (int pass = 0; pass < passes; pass++) {
-      const int token = pass * kMatrixTokens;
-      matrices.add(x + token, least(kMatrixTokens, task.tokens - token), count, sums + token, fetch);
-    }
+    for (int t = first / kSlab; t < task.tokens; t += slabs) fetch_output(task, t);
+    matrices.add(x, task.tokens, count, sums, fetch);
   }
   for (int t = 0; t < task.tokens; t++) {
     for (int p = 0; p < task.panels; p++) write_out(task, t, p, LANEWISE(sums[t][p]));
@@ -207,7 +230,7 @@ bool multiply_with_amx(const ProductTask& task) {
   if constexpr (is_float(kFormat) || has_words(kFormat) || kFormat == Format::kQ6KFine) {
     return false;
   } else {
-    if (task.tokens <= 2 * kTileTokens) return false;
+    if (task.tokens <= (layout_of(kFormat).bits == 8 ? 24 : 12)) return false;  // which keeps memory busier
     if constexpr (has_slab_sums(kFormat)) {
       multiply_matrices<kFormat, SlabMatrices<kFormat>>(task);
     } else {
