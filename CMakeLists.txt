@@ -49,7 +49,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
       -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns about its own AVX-512 headers
   endif()
   add_instruction_set(avx512 ${avx512_flags})
-  add_instruction_set(amx ${avx512_flags} -Wno-unused-function)
+  add_instruction_set(amx ${avx512_flags})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()

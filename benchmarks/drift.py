@@ -61,5 +61,6 @@ for quantize in () if args.files else ("none", "int8", "int4"):
     report(quantize, baton(args.model, quantize))
 for file in args.files:
     report(Path(file).name, baton(file, "none"))
-    if find_spec("llama_cpp"):
-        report("    in llama.cpp", llama_cpp(file))
+# Last, because llama.cpp shapes AMX's registers only once, and would crash after Baton has reshaped them.
+for file in args.files if find_spec("llama_cpp") else ():
+    report(f"{Path(file).name} in llama.cpp", llama_cpp(file))

@@ -7,11 +7,11 @@
 namespace baton {
 namespace {
 
-constexpr int kWidth = 4;  // floats in a register
-constexpr int kRegisters = 16;
+constexpr int kWidth = 4;      // floats in a register
+constexpr int kRegisters = 8;  // this and the tile are small, which saves 40% of the time to compile
 constexpr int kFloatRows = 2;  // rows of 16 lanes whose float sums fit in the registers together
 // An integer product keeps this many tokens by this many panels in the registers.
-constexpr int kTileTokens = 2, kTilePanels = 1;
+constexpr int kTileTokens = 1, kTilePanels = 1;
 constexpr size_t kAhead = 768;  // how far ahead of itself a stream of weights asks for lines
 // The weights that `dot_quads` takes: any byte, or only those whose sums the comment there allows.
 constexpr QuadBytes kQuadBytes = QuadBytes::kUnsigned;

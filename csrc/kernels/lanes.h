@@ -3,7 +3,7 @@
 
 #include BATON_ISA_HEADER
 
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 24")
 #define INLINE inline __attribute__((always_inline))
 #define EACH_PART UNROLLED for (int i = 0; i < kParts; i++)
 

@@ -191,15 +191,6 @@ class SlabMatrices {
   TileHeader header_;
 };
 
-// Each token's outputs are lines of their own, far apart. Unasked for, they took a seventh of a prompt's products.
-INLINE void fetch_output(const ProductTask& task, int token) {
-  UNROLLED for (int p = 0; p < 2; p++) {
-    const size_t at = token * task.stride + task.first_rows[p];
-    __builtin_prefetch(task.out + at, 0, 2);
-    if (task.residual) __builtin_prefetch(task.residual + at, 0, 2);
-  }
-}
-
 template <Format kFormat, class Matrices>
 void multiply_matrices(const ProductTask& task) {
   static constexpr MatrixShapes kShapes = shapes_for(Matrices::kColumns);

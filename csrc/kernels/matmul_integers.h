@@ -297,7 +297,7 @@ void multiply_many(const ProductTask& task, int panel) {
   constexpr Sums kSums = sums_of(kFormat);
   constexpr int kTokens = kSums.crossed ? kFewTokens : kTileTokens;  // crossing takes four registers more
   const int passes = (task.tokens + kTokens - 1) / kTokens, each = task.tokens / passes;
-  const int longer = task.tokens % passes;
+  const int longer = task.tokens % passes, slabs = (task.groups + kSlab - 1) / kSlab;
   constexpr size_t kFurther = kTilePanels == 1 ? 0 : kAhead;  // a lone panel's stream jumps, so it looks less far
   Tile<kSums> tile;
   Upcoming upcoming{.step = least<size_t>(64, slab_bytes(kFormat) / (kGroupFetches * kSlab * passes) + 1)};
@@ -312,6 +312,7 @@ void multiply_many(const ProductTask& task, int panel) {
       upcoming.at[p] = jumps ? panel_after(task, panel) : slab + panel_bytes(kFormat, count) + kFurther;
     }
     const auto* x = rounded_slab<kSums.pairs>(task.prepared, first / kSlab, task.first_token);
+    for (int t = first / kSlab; panel == 0 && t < task.tokens; t += slabs) fetch_output(task, t);
     for (int pass = 0, token = 0; pass < passes; pass++) {
       const int tokens = each + (pass < longer);
       with_count<kTokens>(tokens, [&](auto n) {
