@@ -72,6 +72,7 @@ HEAVY = [
     Heavy("60,000 messages", CHAT, lambda s: chat(messages=turns(s(60_000)))),
     Heavy("25 over-long prompts", TEXT, lambda s: {"prompt": [words(s(100_000))] * 25}),
     Heavy("1,024 prompts of 1,900 ids", TEXT, lambda s: {"prompt": [[n + 9] * 1900 for n in range(s(1024))]}),
+    Heavy("a prompt of 8,000 tokens", TEXT, lambda s: {"prompt": words(s(8000)), "max_tokens": 1}),
     Heavy("3 prompts of 7,000 tokens", TEXT, lambda s: {"prompt": words(s(7000)), "max_tokens": 1}, copies=3),
     Heavy("128 choices after 4,000 tokens", TEXT, lambda s: {"prompt": words(s(4000)), "n": s(128), "max_tokens": 8}),
     Heavy("1,024 choices", TEXT, lambda s: {"prompt": ["Once"] * 8, "n": s(128), "max_tokens": 4, "logprobs": 20}),
