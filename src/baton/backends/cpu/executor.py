@@ -73,7 +73,7 @@ class CpuExecutor(Executor):
 
 def _fields(operation: Operation, places: dict[Operation, int], layer: int | None) -> dict[str, Any]:
     """As `Definition` in csrc/operation.h takes them. Tuples are for Python alone."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in (vars(operation) | {"layer": layer}).items():
         if isinstance(value, Operation):
             fields[name] = _core.Input(places[value])

@@ -199,7 +199,8 @@ def _pieces(key: Key, model: str, matrices: Sequence[Packed]) -> Iterator[bytes 
 def _write(file: BinaryIO, pieces: Iterable[bytes | memoryview]) -> None:
     """In whole huge pages, which lets Linux keep the file on huge pages where its file system can."""
     page, used = memoryview(bytearray(_HUGE_PAGE)), 0
-    for piece in map(memoryview, pieces):
+    for whole in pieces:
+        piece = memoryview(whole)
         while count := min(len(piece), _HUGE_PAGE - used):
             page[used : used + count], piece = piece[:count], piece[count:]
             used = (used + count) % _HUGE_PAGE
