@@ -64,9 +64,7 @@ def assert_equals_transformers(folder, kind, extra=lambda writer: None, limit=No
     expected = transformers_logits(folder, tokens)
     for name in BACKENDS:
         actual = baton_logits(folder / "model.gguf", tokens, backend_on_cpu(name))
-        assert divergence(expected, actual) < (
-            limit or divergence_limit(name, 4 if kind in (Type.Q4_0, Type.Q8_0) else None)
-        ), name
+        assert divergence(expected, actual) < (limit or divergence_limit(name, kind in (Type.Q4_0, Type.Q8_0))), name
 
 
 @pytest.mark.parametrize(

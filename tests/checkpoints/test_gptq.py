@@ -76,7 +76,7 @@ def test_logits_equal_those_of_the_expanded_weights(tmp_path, settings):
     tokens = random_tokens(40)
     expected = transformers_logits(tmp_path / "plain", tokens)
     for name in BACKENDS:
-        limit = divergence_limit(name, settings["bits"])
+        limit = divergence_limit(name, settings["bits"] == 4 or "sym" in settings)
         assert divergence(expected, baton_logits(tmp_path / "gptq", tokens, backend_on_cpu(name))) < limit, name
 
 
@@ -85,7 +85,7 @@ def test_logits_equal_those_of_the_expanded_weights(tmp_path, settings):
 def test_a_public_quantizer_gets_the_logits_that_it_computes_itself(fixture, name):
     recorded = load_file(FIXTURES / fixture / "expected.safetensors")
     actual = baton_logits(FIXTURES / fixture, recorded["tokens"].tolist(), backend_on_cpu(name))
-    assert divergence(recorded["logits"], actual) < divergence_limit(name, 4 if "4-bit" in fixture else 8)
+    assert divergence(recorded["logits"], actual) < divergence_limit(name, "4-bit" in fixture)
 
 
 @pytest.mark.parametrize("name", BACKENDS)

@@ -89,9 +89,9 @@ def divergence(expected: np.ndarray, actual: np.ndarray) -> float:
     return float((np.exp(p) * (p - q)).sum(axis=-1).mean())
 
 
-def divergence_limit(backend: str, bits: int | None = None) -> float:
-    """For the same weights. The CPU's 4-bit kernel rounds activations to 8 bits, which costs about 0.001."""
-    return 3e-3 if (backend, bits) == ("cpu", 4) else 1e-4
+def divergence_limit(backend: str, eight_bit_activations: bool) -> float:
+    """For the same weights. The CPU rounds activations to 8 bits for most quantized ones, which costs up to 0.001."""
+    return 3e-3 if backend == "cpu" and eight_bit_activations else 1e-4
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -212,8 +212,8 @@ class SchemaReader:
 
 
 def _type(names: list[Any]) -> Iterator[Fact]:
-    if not all(name in (*KINDS, "integer") for name in names):
-        raise ValueError(_MALFORMED)
+    if unknown := [name for name in names if name not in (*KINDS, "integer")]:
+        raise ValueError(f"{unknown[0]!r:.200} is not one of {', '.join(KINDS)} and integer")
     yield Fact("kinds", frozenset("number" if name == "integer" else name for name in names))
     if "integer" in names and "number" not in names:
         yield Fact("whole", True, "number")
