@@ -67,6 +67,20 @@ def test_a_reply_that_repeats_itself_takes_few_steps_from_any_offset(start):
     assert engine.run(replace(request, output=whole.token_ids[:77])).logprobs == whole.logprobs[77:]
 
 
+def test_a_reply_may_end_anywhere_in_a_draft_or_just_after_one(start):
+    rng, plain, engine = random.Random(0), start(kv_tokens=256), start(speculate="auto", kv_tokens=256)
+    engine.engine.scheduler.pace.observe = lambda *_, **__: None
+    requests = [request_of([7] * 20, count, sampling=replace(LOOP, logit_bias={7: 100.0})) for count in range(1, 40)]
+    for seed in range(60):  # replies that mostly repeat one token
+        sampling = Sampling(seed=seed, logit_bias={7: 100.0, 8: rng.uniform(90, 100)})
+        requests.append(request_of(prompt_of(rng.randrange(1, 150), seed), rng.randrange(1, 100), sampling=sampling))
+    expected = plain.finish(plain.submit(*requests))
+    assert [engine.run(request) for request in requests] == expected
+    assert 0 < engine.status.accepted_tokens < engine.status.drafted_tokens
+    for first in range(0, len(requests), 3):
+        assert engine.finish(engine.submit(*requests[first : first + 3])) == expected[first : first + 3]
+
+
 def test_a_server_drafts_by_default_and_a_stop_string_cuts_within_a_draft():
     body = {"prompt": [5], "max_tokens": 300, "logit_bias": {"40": 100}, "logprobs": 1, "seed": 1}
     with running("serve", tiny_llama()) as auto, running("serve", tiny_llama(), "--speculate", "off") as off:

@@ -120,10 +120,12 @@ def running(
     port: int | None = None,
     ready: Callable[[Server], Any] | None = Server.healthy,
     ulimit: Sequence[str] = (),
+    crashes: bool = False,
 ) -> Iterator[Server]:
     """Run `baton ARGUMENTS --port N` in a process group of its own. With `ready=None` it does not wait.
 
-    Each of `ulimit` is the arguments of one call of the shell's command.
+    Each of `ulimit` is the arguments of one call of the shell's command. A traceback in the log is a failure unless
+    `crashes` expects one, since a restart and a failover would hide the crash from every client.
     """
     port = port or free_port()
     with tempfile.TemporaryDirectory() as folder, (log_path := Path(folder, "log")).open("wb") as log:
@@ -139,6 +141,7 @@ def running(
             if ready:
                 server.wait_until(lambda: ready(server))
             yield server
+            assert crashes or "Traceback" not in server.log, server.log[server.log.find("Traceback") :][:4000]
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

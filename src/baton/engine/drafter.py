@@ -1,6 +1,7 @@
 """Guesses at a reply's next tokens. Each is still drawn as usual, so no drafter can change an answer."""
 
 from array import array
+from itertools import cycle, islice
 from typing import Protocol
 
 
@@ -11,7 +12,7 @@ class Drafter(Protocol):
         """Catch up with `tokens`, which only grow. Returns the chance that each next token of a draft is right."""
 
     def draft(self, length: int) -> list[int]:
-        """That many tokens to follow those of the last `guess`, if it gave a chance above 0."""
+        """That many tokens, which may be none, to follow those of the last `guess`, if it gave a chance above 0."""
 
 
 _MATCHES = (2, 4, 8, 16)  # lengths that are looked for
@@ -55,8 +56,7 @@ class Lookup:
 
     def draft(self, length: int) -> list[int]:
         """A match that runs into the end of the text goes on as a loop."""
-        found = self._tokens[self._source : self._source + length]
-        return (found * -(-length // len(found)))[:length]
+        return list(islice(cycle(self._tokens[self._source : self._source + length]), length))
 
     def _level(self) -> int:
         return min(self._matched.bit_length() - 2, len(_MATCHES) - 1)
