@@ -50,6 +50,17 @@ struct AttentionTask {
 // A row's weighted sum of values, its weights' total by lane, and its highest score.
 static constexpr size_t attention_row_floats(int size) { return padded(size) + 2 * kLanes; }
 
+constexpr int kMostRank = 1024;
+
+// out[token] += up(down(x[token])). Both matrices are panels of float32.
+struct LowRankTask {
+  int tokens, columns, rank, rows;
+  const float *down, *up;
+  size_t down_stride, up_stride;  // from one panel to the next
+  const float* const* x;
+  float* const* out;
+};
+
 constexpr int kLargestKey = 256;
 
 // The gated delta rule of one value head, or of some of its columns, over consecutive tokens.
@@ -72,6 +83,7 @@ struct Kernels {
   // `sink`, if given, is the score of a position that has no value.
   void (*finish_attention)(const float* sums, int size, const float* sink, float* out);
   void (*delta_rule)(const DeltaTask&);
+  void (*add_low_rank)(const LowRankTask&);
   // Layer norm if there is a bias, RMS norm otherwise.
   void (*normalize)(const float* x, const float* weight, const float* bias, float epsilon, int size, float* out);
   // out = function(x), times `factor` if there is one.

@@ -26,6 +26,7 @@ class Matrix {
 
   int rows() const { return rows_; }
   int columns() const { return parts_[0].columns; }
+  const std::vector<Panels>& parts() const { return parts_; }
   size_t bytes() const;
   // The pieces that threads share in a product with this many tokens.
   int tasks(int tokens) const;

@@ -62,6 +62,11 @@ void Program::check(const Adapter& adapter) const {
       require(down && up && size_t(down->columns()) == entries_[index].inputs && up->columns() == down->rows() &&
                   first_row >= end && size_t(first_row) + up->rows() <= entries_[index].operation->width,
               "an adapter does not fit its linear layer");
+      const auto plain = [](const Matrix& matrix) {
+        return matrix.parts().size() == 1 && matrix.parts()[0].format == Format::kFloat32;
+      };
+      require(plain(*down) && plain(*up) && down->rows() <= kMostRank,
+              "an adapter must be float32, of rank up to 1024");
       end = first_row + up->rows();
     }
   }

@@ -6,6 +6,7 @@
 #include "kernels/attention.h"
 #include "kernels/delta_rule.h"
 #include "kernels/experts.h"
+#include "kernels/low_rank.h"
 #include "kernels/rows.h"
 
 namespace baton {
@@ -15,6 +16,7 @@ extern const Kernels BATON_ISA_TABLE{
     .merge_attention = merge_attention,
     .finish_attention = finish_attention,
     .delta_rule = delta_rule,
+    .add_low_rank = add_low_rank,
     .normalize = normalize,
     .activate = activate,
     .clamped_swiglu = clamped_swiglu,

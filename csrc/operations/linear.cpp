@@ -1,7 +1,6 @@
 // A linear layer, and what each row's adapter adds to it.
 #include <algorithm>
 
-#include "memory.h"
 #include "operation.h"
 
 namespace baton {
@@ -36,20 +35,27 @@ struct Linear : Operation {
         }
       }
     }
-    Machine alone(pass.machine.instruction_set, 1);
     pass.machine.pool.run(tasks.size(), [&](int task) {
       const auto [part, rows] = tasks[task];
-      const size_t count = rows.size(), rank = part->down->rows(), outputs = part->up->rows();
-      thread_local Scratch<float> scratch;
-      float* in = scratch.reserve(count * (x.width + rank + outputs));
-      float *low = in + count * x.width, *change = low + count * rank;
-      for (size_t r = 0; r < count; r++) std::copy_n(pass.row(x, rows[r]), x.width, in + r * x.width);
-      part->down->multiply(alone, in, count, nullptr, low);
-      part->up->multiply(alone, low, count, nullptr, change);
-      for (size_t r = 0; r < count; r++) {
-        float* sum = out + rows[r] * width + part->first_row;
-        std::transform(sum, sum + outputs, change + r * outputs, sum, std::plus());
+      const Panels &down = part->down->parts()[0], &up = part->up->parts()[0];
+      const float* inputs[kAdapterRows];
+      float* outputs[kAdapterRows];
+      for (size_t r = 0; r < rows.size(); r++) {
+        inputs[r] = pass.row(x, rows[r]);
+        outputs[r] = out + rows[r] * width + part->first_row;
       }
+      pass.machine.kernels.add_low_rank({
+          .tokens = int(rows.size()),
+          .columns = down.columns,
+          .rank = down.rows,
+          .rows = up.rows,
+          .down = reinterpret_cast<const float*>(down.panel(0)),
+          .up = reinterpret_cast<const float*>(up.panel(0)),
+          .down_stride = panel_bytes(down.format, down.groups) / sizeof(float),
+          .up_stride = panel_bytes(up.format, up.groups) / sizeof(float),
+          .x = inputs,
+          .out = outputs,
+      });
     });
   }
 

@@ -48,7 +48,7 @@ def adapters(tmp_path_factory):
     [
         ("cpu", "llama", {}),
         ("torch", "llama", {"target_modules": ["v_proj", "up_proj"], "use_rslora": True}),
-        ("cpu", "llama", {"rank_pattern": {"k_proj": 9}, "alpha_pattern": {r"1\.mlp\.down_proj": 20}}),
+        ("cpu", "llama", {"rank_pattern": {"k_proj": 9, "o_proj": 40}, "alpha_pattern": {r"1\.mlp\.down_proj": 20}}),
         ("cpu", "gpt2", {"fan_in_fan_out": True}),
     ],
 )

@@ -190,6 +190,25 @@ Bits rows(const std::string& instruction_set) {
   return bits;
 }
 
+// A rank and rows that end within a panel, for each number of tokens that a pass may take.
+Bits low_rank(const std::string& instruction_set) {
+  constexpr int kTokens = 13, kColumns = 45, kRank = 19, kRows = 37;
+  const Machine machine(instruction_set, 1);
+  const std::vector<float> down = noise(2 * kColumns * kLanes, 1), up = noise(3 * kRank * kLanes, 2);
+  const std::vector<float> x = noise(kTokens * kColumns, 3);
+  Bits bits;
+  for (int tokens = 1; tokens <= kTokens; tokens++) {
+    std::vector<float> out = noise(kTokens * kRows, 4);
+    const float* inputs[kTokens];
+    float* outputs[kTokens];
+    for (int t = 0; t < kTokens; t++) inputs[t] = &x[t * kColumns], outputs[t] = &out[t * kRows];
+    machine.kernels.add_low_rank(
+        {tokens, kColumns, kRank, kRows, down.data(), up.data(), kColumns * kLanes, kRank * kLanes, inputs, outputs});
+    bits.add(out);
+  }
+  return bits;
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -197,6 +216,8 @@ int main(int count, char** arguments) {
   std::printf("kernel version %d\n", kKernelVersion);
   rows("portable").print("rows");
   for (const std::string& name : names) expect(rows(name) == rows("portable"), name + " differs in a row kernel");
+  low_rank("portable").print("low rank");
+  for (const std::string& name : names) expect(low_rank(name) == low_rank("portable"), name + " differs in an adapter");
   for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kInt8, Format::kInt8Zeros,
                         Format::kInt4, Format::kQ8_0}) {
     const std::string model = "model in format " + std::to_string(int(format));

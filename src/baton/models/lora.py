@@ -71,9 +71,9 @@ def load_adapter(source: str, network: Network, loader: Loader) -> LoadedAdapter
         if not 0 < rank <= MAX_RANK:
             raise InvalidRequest(f"the adapter {source} has rank {rank}, and the limit is {MAX_RANK}")
         down, up = (_floats(source, module, sides[side]) for side in "AB")
-        up = up.astype(np.float32) * np.float32(_scale(settings, module, rank))
+        up = up * np.float32(_scale(settings, module, rank))
         weights[place].append(LowRank(first_row, loader.table(down, exact=True), loader.table(up, exact=True)))
-        digest.update(json.dumps([_plain(module), rank]).encode() + down.astype("<f4").tobytes() + up.tobytes())
+        digest.update(json.dumps([_plain(module), rank]).encode() + down.tobytes() + up.tobytes())
     ordered = {place: sorted(parts, key=lambda part: part.first_row) for place, parts in weights.items()}
     return LoadedAdapter(ordered, digest.hexdigest())
 
@@ -140,4 +140,4 @@ def _floats(source: str, module: str, stored: Stored) -> np.ndarray:
     (values,) = stored.raw()
     if values.dtype not in FLOATS or not np.isfinite(values.astype(np.float32)).all():
         raise InvalidRequest(f"the adapter {source} has values for {module} that are not finite floats")
-    return np.array(values)
+    return values.astype(np.float32)
