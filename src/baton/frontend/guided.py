@@ -1,9 +1,9 @@
 """A request's settings with the guide that it asks for, in any of OpenAI's, vLLM's and llama.cpp's spellings."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from baton.frontend.options import MAX_TOKENS, CommonOptions, Options, check_range
@@ -76,4 +76,5 @@ class GuidedOptions(CommonOptions, kw_only=True):
 
 
 def guide_source(kind: Any, value: Any) -> GuideSource:
-    return GuideSource(kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    """It runs on the event loop, where `json.dumps` would take half a second for the largest body."""
+    return GuideSource(kind, value if isinstance(value, str) else msgspec.json.encode(value).decode())

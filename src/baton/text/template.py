@@ -81,7 +81,8 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    # In pieces, since `json.dumps` would hold the GIL for the whole of a large value.
+    return "".join(json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value))
 
 
 def _refuse(message: str) -> NoReturn:
