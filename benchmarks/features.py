@@ -29,10 +29,11 @@ def compare(name: str, rounds: int, with_it: Callable[[], float], without: Calla
 
 
 def speculation(serve: list[str], rounds: int) -> None:
+    loads = {name: WORKLOADS[name] for name in ("copy", "chat")}
+    loads["solo at temperature 2"] = WORKLOADS["solo"]._replace(temperature=2)  # at 0.7 such a reply often loops
     with running(*serve) as auto, running(*serve, "--speculate", "off") as off:
-        for name in ("copy", "solo", "chat"):
-            measures = (partial(tokens_per_second, server, WORKLOADS[name]) for server in (auto, off))
-            compare(f"speculation, {name}", rounds, *measures)
+        for name, load in loads.items():
+            compare(f"speculation, {name}", rounds, *(partial(tokens_per_second, each, load) for each in (auto, off)))
 
 
 def adapters(serve: list[str], rounds: int) -> None:
