@@ -7,6 +7,7 @@ python -m benchmarks.batch memory           a tiny model, on files of two sizes
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 from tests.support.models import SMOLLM, tiny_llama
 from tests.support.servers import BATON, running
 
+ROUNDS = 5
 ENGINE = ["--quantize", "int8", "--kv-tokens", "16384"]
 WORDS = "river stone market winter engine garden letter window orange silver doctor island".split()  # noqa: SIM905
 
@@ -48,15 +50,22 @@ def speed(count: int) -> None:
         with ThreadPoolExecutor(128) as pool:
             assert {status for status, _ in pool.map(lambda body: server.call("/v1/completions", body), rows)} == {200}
 
-    rows = list(bodies(count, words=16, tokens=8))
-    run_batch(rows[:1], "--model", SMOLLM, *ENGINE)  # fills the weight cache
-    print(f"baton batch --model: {count / run_batch(rows, '--model', SMOLLM, *ENGINE)[0]:.1f} rows a second")
-    ways = {"baton batch --url": lambda server: run_batch(rows, "--url", server.url), "a plain client": plain_client}
-    for name, way in ways.items():
+    def served(client) -> float:
         start = time.perf_counter()
         with running("serve", SMOLLM, *ENGINE, "--log-level", "error") as server:
-            way(server)
-            print(f"baton serve and {name}: {count / (time.perf_counter() - start):.1f} rows a second", flush=True)
+            client(server)
+            return time.perf_counter() - start
+
+    rows = list(bodies(count, words=16, tokens=8))
+    run_batch(rows[:1], "--model", SMOLLM, *ENGINE)  # fills the weight cache
+    ways = {
+        "baton batch --model": lambda: run_batch(rows, "--model", SMOLLM, *ENGINE)[0],
+        "baton serve and baton batch --url": lambda: served(lambda server: run_batch(rows, "--url", server.url)),
+        "baton serve and a plain client": lambda: served(plain_client),
+    }
+    rounds = [[round(count / way(), 1) for way in ways.values()] for _ in range(ROUNDS)]
+    for name, rates in zip(ways, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(rates)} rows a second, the median of {rates}")
 
 
 def memory() -> None:
