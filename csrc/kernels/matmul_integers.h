@@ -130,6 +130,11 @@ INLINE Floats add_slab(const Source& slab, int i, const Rounded<false>& x, Ints 
 // A few tokens decode the weights as they go, and their speed is the memory's.
 constexpr int kFewTokens = kParts == 1 ? kTileTokens : least(4, kTileTokens);
 
+// With AVX-512 they ask for lines from further ahead, and only as far in as the second-level cache.
+// On Zen 4 a step took a fifth longer with the first-level one.
+constexpr size_t kFewAhead = kParts == 1 ? 2 * kAhead : kAhead;
+constexpr int kFewLocality = kParts == 1 ? 2 : 3;
+
 // A group of one panel, or of two side by side.
 template <Format kFormat>
 struct Undecoded {
@@ -143,7 +148,9 @@ struct Undecoded {
   INLINE Ints weights(int, int step, int i) const {
     constexpr int kLines = (kShare + 63) / 64, kSteps = steps_of(sums_of(kFormat));
     UNROLLED for (int line = 0; line < kLines; line++) {
-      if (i % kParts == 0 && line * kSteps / kLines == step) __builtin_prefetch(groups[i / kParts] + ahead + line * 64);
+      if (i % kParts == 0 && line * kSteps / kLines == step) {
+        __builtin_prefetch(groups[i / kParts] + ahead + line * 64, 0, kFewLocality);
+      }
     }
     return slabs->weights(groups[i / kParts], step, i % kParts);
   }
@@ -162,7 +169,7 @@ __attribute__((noinline)) void multiply_few(const ProductTask& task, int panel) 
     const size_t offset = first / kSlab * slab_bytes(kFormat);
     const Slab<kFormat> slabs[] = {Slab<kFormat>(task.weights[panel] + offset),
                                    Slab<kFormat>(task.weights[1] + offset)};
-    Undecoded<kFormat> source{slabs, {slabs[0].group(0), slabs[1].group(0)}, kAhead - header_bytes(kFormat) / 2};
+    Undecoded<kFormat> source{slabs, {slabs[0].group(0), slabs[1].group(0)}, kFewAhead - header_bytes(kFormat) / 2};
     const auto* x = rounded_slab<kSums.pairs>(task.prepared, first / kSlab, task.first_token);
     const int count = least(kSlab, task.groups - first);
     Ints dots[kTokens][kPanels * kParts] = {};
