@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from typing import Any
 import psutil
 
 BATON = [sys.executable, "-m", "baton"]
+_CRASH = re.compile(r"ERROR (\S+): \1 failed\nTraceback.{0,4000}", re.DOTALL)
 
 
 def wait_for(condition: Callable[[], Any], timeout: float = 60, what: str = "the condition") -> Any:
@@ -120,12 +122,11 @@ def running(
     port: int | None = None,
     ready: Callable[[Server], Any] | None = Server.healthy,
     ulimit: Sequence[str] = (),
-    crashes: bool = False,
 ) -> Iterator[Server]:
     """Run `baton ARGUMENTS --port N` in a process group of its own. With `ready=None` it does not wait.
 
-    Each of `ulimit` is the arguments of one call of the shell's command. A traceback in the log is a failure unless
-    `crashes` expects one, since a restart and a failover would hide the crash from every client.
+    Each of `ulimit` is the arguments of one call of the shell's command. A child that ends in an exception is a
+    failure, since its restart and the failover would hide that from every client.
     """
     port = port or free_port()
     with tempfile.TemporaryDirectory() as folder, (log_path := Path(folder, "log")).open("wb") as log:
@@ -141,7 +142,7 @@ def running(
             if ready:
                 server.wait_until(lambda: ready(server))
             yield server
-            assert crashes or "Traceback" not in server.log, server.log[server.log.find("Traceback") :][:4000]
+            assert not (crash := _CRASH.search(server.log)), crash[0]
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

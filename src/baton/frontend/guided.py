@@ -77,4 +77,5 @@ class GuidedOptions(CommonOptions, kw_only=True):
 
 def guide_source(kind: Any, value: Any) -> GuideSource:
     """It runs on the event loop, where `json.dumps` would take half a second for the largest body."""
-    return GuideSource(kind, value if isinstance(value, str) else msgspec.json.encode(value).decode())
+    text = value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    return GuideSource(kind, text)
