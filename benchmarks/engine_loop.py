@@ -91,7 +91,7 @@ def with_engine(work, **settings) -> None:
     model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
     with tempfile.TemporaryDirectory() as folder:
         context = Context("engine", f"ipc://{folder}/engine")
-        config = EngineConfig(model=model, quantize="int8", **settings)
+        config = EngineConfig(model=model, quantize="int8", speculate="off", **settings)
         thread = threading.Thread(target=run_engine, args=(config, context))
         thread.start()
         try:
