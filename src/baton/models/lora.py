@@ -138,6 +138,6 @@ def _scale(settings: _AdapterSettings, module: str, rank: int) -> float:
 
 def _floats(source: str, module: str, stored: Stored) -> np.ndarray:
     (values,) = stored.raw()
-    if values.dtype not in FLOATS or not np.isfinite(values.astype(np.float32)).all():
+    if values.dtype not in FLOATS or not np.isfinite(floats := values.astype(np.float32)).all():
         raise InvalidRequest(f"the adapter {source} has values for {module} that are not finite floats")
-    return values.astype(np.float32)
+    return floats
