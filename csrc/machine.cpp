@@ -89,9 +89,6 @@ std::vector<std::string> instruction_sets() {
 }
 
 Machine::Machine(const std::string& name, int threads)
-    : instruction_set(name),
-      kernels(set_named(name).kernels),
-      matrix_kernels(set_named(name).matrix_kernels),
-      pool(threads) {}
+    : kernels(set_named(name).kernels), matrix_kernels(set_named(name).matrix_kernels), pool(threads) {}
 
 }  // namespace baton

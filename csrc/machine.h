@@ -16,7 +16,6 @@ std::vector<std::string> instruction_sets();
 struct Machine {
   Machine(const std::string& name, int threads);
 
-  const std::string instruction_set;
   const Kernels& kernels;
   const MatrixKernels& matrix_kernels;
   ThreadPool pool;
