@@ -24,6 +24,17 @@ def seeded():
         yield
 
 
+@pytest.fixture(autouse=True)
+def plain_dot(monkeypatch):
+    """The interpreter's `tl.dot` is `np.matmul`. OpenBLAS on AVX2 rounds an output by its place in the tile."""
+
+    def matmul(left, right, dtype=None):
+        left, right = (np.ascontiguousarray(each, dtype) for each in (left, right))
+        return (left[..., None] * right[..., None, :, :]).sum(axis=-2)
+
+    monkeypatch.setattr(np, "matmul", matmul)
+
+
 def assert_same_result(out, call, tolerance=1e-4):
     expected, actual = out.clone(), out.clone()
     call(reference, expected)
