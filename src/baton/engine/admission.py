@@ -105,6 +105,8 @@ class Admission(Generic[S]):
         blocked = self._blocked
         if blocked is None or sequence.arrival <= blocked.arrival or not (start_new or blocked in self._preempted):
             return True
+        if sequence.call is blocked.call:  # it stands first in their queue, so that one waits for it
+            return True
         return any(each.arrival < blocked.arrival for each in self.running)
 
     def admit(self, sequence: S) -> bool:
