@@ -11,7 +11,7 @@ PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_pat
 CORE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CPP := $(shell find csrc tests/native benchmarks -name '*.cpp' -o -name '*.h')
 QUICK := tests/golden tests/guides tests/wire $(wildcard tests/backends/test_*.py tests/text/test_*.py) \
-  $(patsubst %,tests/engine/test_%.py,disk handoff layer_kinds scheduler updates)
+  $(patsubst %,tests/engine/test_%.py,disk handoff layer_kinds planning_ahead scheduler updates)
 
 .PHONY: serve demo quick test lint format native-checks gpu-kit gpu-check
 

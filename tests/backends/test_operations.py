@@ -6,6 +6,7 @@ from math import erf
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from baton.backends import ops
 from baton.backends.cpu import CpuBackend, _core
@@ -188,14 +189,14 @@ def test_a_layer_reads_another_layers_keys_and_values(backend, window):
     np.testing.assert_allclose(result, plain_attention(x, layer, plain_attention(x, layer)), atol=3e-3)
     executor, cache = prepare(backend, x, both)
     assert cache.token_bytes == (0 if window else 2 * 2 * 16 * 2)
-    np.testing.assert_array_equal(executor.logits([replace(span(0, 70), outputs=2)]), result[-2:])
+    np.testing.assert_array_equal(executor.logits([structs.replace(span(0, 70), outputs=2)]), result[-2:])
 
 
 def test_replies_that_share_a_prefix_get_the_bits_that_they_get_alone(backend):
     (layer, width), common = LAYERS["grouped"], 528
     executor, _ = prepare(backend, normal(560, width), lambda x: replace(layer, x=x))
     for start in range(0, common, 88):
-        executor.logits([replace(span(start, start + 88), outputs=1)])
+        executor.logits([structs.replace(span(start, start + 88), outputs=1)])
     spans = [Span([7 * own] * own, common, [*PAGES[: common // 16], 59 + own], own) for own in (1, 2, 3, 4)]
     np.testing.assert_array_equal(executor.logits(spans), np.concatenate([executor.logits([each]) for each in spans]))
 
@@ -215,7 +216,7 @@ def test_an_encoder_sees_its_whole_text_and_no_other(backend, how):
     layer, width = attention(3, 3, 20, causal=False)
     x = normal(290, width)
     executor, _ = prepare(backend, x, lambda x: ops.Pool(replace(layer, x=x), how))
-    texts = [replace(span(0, length), outputs=1) for length in (1, 290, 17)]
+    texts = [structs.replace(span(0, length), outputs=1) for length in (1, 290, 17)]
     together = executor.logits(texts)
     np.testing.assert_array_equal(together, np.concatenate([executor.logits([text]) for text in texts]))
     for vector, text in zip(together, texts, strict=True):

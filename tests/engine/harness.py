@@ -5,8 +5,10 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
@@ -17,6 +19,7 @@ from baton.request.commands import Generate, GetStatus
 from baton.request.errors import BatonError
 from baton.request.events import Failed, Logprob, Started, Tokens
 from baton.request.generation import Request, Sampling
+from tests.engine.late import LateBackend
 from tests.support.models import TOKENS, tiny_llama
 
 PEER = b"front end"
@@ -66,9 +69,11 @@ class Answer:
 
 
 class Driven:
-    def __init__(self, folder: Path, fleet: list["Driven"], **settings) -> None:
+    def __init__(self, folder: Path, fleet: list["Driven"], late: bool = False, **settings) -> None:
         defaults = {"model": tiny_llama(), "name": f"engine-{len(fleet)}", "threads": 1, "kv_tokens": 2048}
-        self.engine = EngineCore(EngineConfig(**defaults | {"speculate": "off"} | settings), folder, wake=lambda: None)
+        config = EngineConfig(**defaults | {"speculate": "off"} | settings)
+        with patch("baton.backends.cpu.CpuBackend", LateBackend) if late else nullcontext():
+            self.engine = EngineCore(config, folder, wake=lambda: None)
         self.control = Control(self.engine)
         self.folder = folder
         self.answers: dict[str, Answer] = {}

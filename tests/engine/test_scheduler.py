@@ -5,10 +5,11 @@ import random
 import pytest
 
 from baton.backends.layer_cache import PAGE_TOKENS
-from baton.backends.step import PageCopy, Step
+from baton.backends.step import UNREAD, PageCopy, Step
 from baton.engine.pace import Costs, Pace
+from baton.engine.plan import StepRules
 from baton.engine.pool import PagePool, PageTable, pages_for
-from baton.engine.scheduler import Scheduler, StepRules
+from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 
 
@@ -18,6 +19,7 @@ class Reply(Sequence):
     def __init__(self, prompt, new_tokens, rng, **fields):
         super().__init__(list(prompt), **fields)
         self.first_output, self.length, self.rng, self.jump = len(prompt) - 1, len(prompt) + new_tokens, rng, 1
+        self.final_target = self.length - rng.randrange(2)  # the end may come unforeseen, as with a stop token
 
     def landmarks(self):
         return [self.target - 8]
@@ -29,7 +31,10 @@ class Reply(Sequence):
         tokens = list(self.tokens)
         for _ in range(min(length, self.rng.randrange(20), self.length - len(tokens) - 1)):
             tokens.append(sum(tokens) % 3 + (self.rng.random() < 0.1))
-        return tokens[len(self.tokens) :]
+        return tuple(tokens[len(self.tokens) :])
+
+    def set_wants(self, span, draft):
+        span.outputs = int(span.start + len(span.tokens) >= self.target)
 
     def absorb(self, reaches_the_end, draft):
         for drafted in [*draft, None] if reaches_the_end else []:
@@ -41,7 +46,7 @@ class Reply(Sequence):
 
 
 class Simulation:
-    def __init__(self, pages, step_tokens=64, max_running=8, states=0, seconds=0.0, **rules) -> None:
+    def __init__(self, pages, step_tokens=64, max_running=8, states=0, seconds=0.0, ahead=False, **rules) -> None:
         self.pool = PagePool(pages, states)
         self.scheduler = Scheduler[Reply](
             self.pool, StepRules(step_tokens, max_running, recurrent=bool(states), **rules)
@@ -51,6 +56,7 @@ class Simulation:
         self.live: list[Reply] = []
         self.ended: list[Reply] = []
         self.computed, self.seconds, self.rng = 0, seconds, random.Random(0)
+        self.ahead, self.under_way, self.drawn = ahead, None, {}
 
     def add(self, prompt: list[int], new_tokens: int = 1, salt: str = "", **fields) -> Reply:
         self.live.append(sequence := Reply(prompt, new_tokens, self.rng, **fields))
@@ -64,23 +70,41 @@ class Simulation:
         self.ended.append(sequence)
 
     def step(self) -> Step | None:
-        if (step := self.scheduler.plan()) is None:
-            return None
+        """In the engine's order. One that only ends the last step returns that."""
+        step = self.scheduler.plan()
+        tokens = step and self.compute(step)
+        last = self.commit()
+        if step:
+            self.scheduler.set_wants()
+            self.under_way = step, tokens
+            if not (self.ahead and self.scheduler.may_plan_ahead):
+                self.commit()
+        return step or last
+
+    def compute(self, step: Step) -> int:
         self.copy(step.before)
-        owners = [next(each for each in self.live if each.arrival == span.sequence) for span in step.spans]
-        written = []
-        for span, owner in zip(step.spans, owners, strict=True):
+        read, written, drawn = [], [], {}
+        for span in step.spans:
+            owner = next(each for each in self.live if each.arrival == span.sequence)
             seen = (owner.table.namespace, *owner.tokens[: span.start])
             assert not (self.pool.states and span.start) or self.states[span.state] == seen
+            read += [(self.slot(span.pages, at), seen[: at + 2]) for at in range(span.start)]
             for at, token in enumerate(span.tokens, span.start):
-                written.append((self.slot(span.pages, at), seen := (*seen, token)))
-            self.states[span.state] = seen
+                seen = (*seen, self.drawn[span.sequence] if token == UNREAD else token)
+                written.append((self.slot(span.pages, at), seen))
+            self.states[span.state], drawn[span.sequence] = seen, sum(seen[1:]) % 3
         assert len(dict(written)) == len(written), "two sequences write one slot"
         self.slots |= dict(written)
-        self.computed += len(written)
+        assert all(self.slots[slot] == prefix for slot, prefix in read)
+        self.computed, self.drawn = self.computed + len(written), drawn
         self.copy(step.after)
-        ends = [span.start + len(span.tokens) >= owner.target for span, owner in zip(step.spans, owners, strict=True)]
-        self.scheduler.commit(ends, self.seconds * len(written))
+        return len(written)
+
+    def commit(self) -> Step | None:
+        if not self.under_way:
+            return None
+        (step, tokens), self.under_way = self.under_way, None
+        self.scheduler.commit([span.outputs for span in step.spans], self.seconds * tokens)
         for sequence in list(self.scheduler.running):
             for at in range(sequence.computed):
                 assert self.slots[self.slot(sequence.table.pages, at)] == (
@@ -113,11 +137,13 @@ class Simulation:
         return pages[position // PAGE_TOKENS], position % PAGE_TOKENS
 
 
+@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("seed", range(100))
-def test_random_arrivals_cancellations_drafts_and_reservations_keep_every_invariant(seed):
+def test_random_arrivals_cancellations_drafts_and_reservations_keep_every_invariant(seed, ahead):
     rng = random.Random(seed)
     step_tokens, max_running, states = rng.choice([1, 7, 16, 100]), rng.choice([1, 3, 16]), rng.choice([0, 0, 1, 3, 30])
-    sim = Simulation(rng.choice([8, 9, 14, 60]), step_tokens, max_running, states, speculate=rng.random() < 0.5)
+    pages, speculate = rng.choice([8, 9, 14, 60]), rng.random() < 0.5
+    sim = Simulation(pages, step_tokens, max_running, states, ahead=ahead, speculate=speculate)
     stems = [[rng.randrange(3) for _ in range(80)] for _ in range(3)]
     arrivals, reserved = [], []
     for _ in range(150):
@@ -128,18 +154,21 @@ def test_random_arrivals_cancellations_drafts_and_reservations_keep_every_invari
             arrivals[-1].jump = rng.choice([1, 1, 1, 5])
         if sim.live and rng.random() < 0.07:
             sim.end(rng.choice(sim.live))
+        if sim.scheduler.running and rng.random() < 0.05:
+            sim.scheduler.preempt(rng.choice(sim.scheduler.running))
         if rng.random() < 0.05 and sim.pool.acquire(table := PageTable(), [], len(prompt), 0):
             reserved.append(table)
         if reserved and rng.random() < 0.1:
             sim.pool.release(reserved.pop(), [], 0)
         if sim.step():
-            planned = sim.scheduler.planned.values()
+            planned = sim.scheduler.latest.works.values()
             assert len(planned) <= max_running
             assert sum(work.end - work.start for work in planned) <= step_tokens + len(planned)
         sim.pool.audit([*(sequence.table for sequence in sim.live), *reserved])
     for table in reserved:
         sim.pool.release(table, [], 0)
     sim.finish()
+    sim.commit()
     assert sorted(map(id, sim.ended)) == sorted(map(id, arrivals))
     assert sim.pool.available == sim.pool.size
     sim.pool.audit([])
@@ -189,6 +218,18 @@ def test_a_preempted_sequence_keeps_its_place_and_its_cache():
     assert sim.scheduler.preemptions == 1
     assert sim.ended == [first, second, third]
     assert sim.computed == 47 + 47 + 41 + PAGE_TOKENS  # it lost the one page that the first needed
+
+
+def test_one_that_waits_for_pages_does_not_shut_out_those_before_it_in_its_own_call():
+    sim = Simulation(pages=5)
+    elder = Reply([1] * 60, 2, sim.rng, call_id="one call")
+    younger = sim.add([2] * 30, 5, call_id="one call")
+    sim.live.append(elder)
+    sim.scheduler.add(elder)  # late, as after a read from disk
+    sim.step()
+    sim.scheduler.preempt(younger)
+    sim.finish()
+    assert sim.ended == [younger, elder]
 
 
 def test_the_audit_notices_a_lost_page_and_a_wrong_count():

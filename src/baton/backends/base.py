@@ -1,7 +1,10 @@
 """What an engine is written against: a backend, its cache, and an executor of steps."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -36,11 +39,44 @@ class Cache(Protocol):
     def write_state(self, state: int, begin: int, data: Bytes) -> None: ...
 
 
+class Launched(Protocol):
+    """A step that has been handed over. Until `serve`, its spans' outputs and draws may change."""
+
+    def serve(self) -> None:
+        """Hand over what the spans want, before the next launch."""
+
+    def wait(self) -> tuple[list[Outcome], float]:
+        """One outcome a span, and the seconds that the step took."""
+
+
+@dataclass(slots=True)
+class _PutOff:
+    """A step of an executor that has no queue."""
+
+    run: Callable[[], list[Outcome]]
+
+    def serve(self) -> None:
+        pass
+
+    def wait(self) -> tuple[list[Outcome], float]:
+        began = time.monotonic()
+        return self.run(), time.monotonic() - began
+
+
 class Executor(Protocol):
     """A network bound to a cache."""
 
+    queues: bool = False  # whether a step may be launched while the last one runs, and so take `UNREAD` tokens
+
     def run(self, step: Step, progress: Callable[[], None] | None = None) -> list[Outcome]:
-        """One outcome a span. `progress` is called now and then while a long step advances."""
+        """One outcome a span. Steps launched earlier have ended by then.
+
+        `progress` is called now and then while a long step advances.
+        """
+
+    def launch(self, step: Step, progress: Callable[[], None] | None = None) -> Launched:
+        """As `run`, in parts. Steps take effect in the order of their launches."""
+        return _PutOff(partial(self.run, step, progress))
 
     def add_adapter(self, name: str, adapter: Adapter) -> None: ...
 

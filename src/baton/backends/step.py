@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from baton.request.events import Logprob
 from baton.request.generation import Sampling
 
+UNREAD = -1  # as a span's only token: the last that its sequence drew in the step before, which may still be running
 
-@dataclass(slots=True)
-class Draw:
+
+# Each step makes one of these two for each stream, and a `Struct` takes a quarter of a dataclass's time to make.
+class Draw(Struct, gc=False):
     """How to choose, or only score, the token after one output row."""
 
     sampling: Sampling
@@ -26,8 +29,7 @@ class Draw:
     processed: bool = False  # logprobs are of the distribution that is drawn from, in which a given token is certain
 
 
-@dataclass(slots=True)
-class Span:
+class Span(Struct, gc=False):
     """Consecutive tokens of one sequence. Position p lives in pages[p // PAGE_TOKENS].
 
     It wants nothing (no outputs), or a draw for each of its last `outputs` rows (one to go on, several to verify a
@@ -39,7 +41,7 @@ class Span:
 
     tokens: list[int]
     start: int  # position of tokens[0]
-    pages: list[int]
+    pages: Sequence[int]
     outputs: int
     draws: Sequence[Draw] = ()
     state: int = -1  # where the sequence's state is, if the network has one. It is updated in place

@@ -216,6 +216,7 @@ class Control:
         return self._store.shelf.revisions | {WEIGHTS: self._store.revision}
 
     def _set_hold(self, hold: Hold) -> None:
+        self._engine.finish_step()
         self._hold = hold
         for job in self._jobs if hold.state == "draining" else ():
             if isinstance(job, GenerateJob):

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from baton.backends import create_backend
+from baton.backends.base import Launched
 from baton.checkpoints import open_checkpoint
 from baton.engine.config import EngineConfig
 from baton.engine.disk import DiskTier
@@ -19,9 +20,10 @@ from baton.engine.intake import Intake
 from baton.engine.jobs import Job, Jobs
 from baton.engine.model import describe
 from baton.engine.pace import Costs
+from baton.engine.plan import StepRules
 from baton.engine.pool import PagePool
 from baton.engine.runner import Runner
-from baton.engine.scheduler import Scheduler, StepRules
+from baton.engine.scheduler import Scheduler
 from baton.engine.updates import WeightStore
 from baton.engine.variants import Variant, Variants
 from baton.models import check_architecture
@@ -68,6 +70,7 @@ class EngineCore:
         self.intake = Intake(self.jobs, self.info, config.max_running + config.max_waiting, enter, wake)
         self.sender, self.receiver = open_handoff(config, folder, self.jobs, self._runner)
         self.on_progress: Callable[[], None] | None = None  # called within a long step; it may only ask for `status`
+        self._under_way: tuple[Launched, float] | None = None  # a step, and when it began
         self._generated_tokens = self._evicted_tokens = 0
 
     def poll(self) -> None:
@@ -78,18 +81,32 @@ class EngineCore:
             self._disk.poll()
 
     def step(self, start_new: bool) -> bool:
-        """False if there was nothing to do."""
-        scheduler = self.scheduler
+        """False if there was nothing to do. A device with a queue gets each step before the last one has ended."""
+        scheduler, executor = self.scheduler, self._runner.executor
         step, began = scheduler.plan(start_new), time.monotonic()
-        if step:
-            scheduler.commit(self._runner.executor.run(step, self.on_progress), time.monotonic() - began)
-        for job in [*scheduler.planned, *scheduler.unready]:
-            if isinstance(job, GenerateJob) and job.live:
-                self._report(job, began)
-        return bool(step or scheduler.unready)
+        launched = executor.launch(step, self.on_progress) if step else None
+        finished = self.finish_step()
+        if launched:
+            scheduler.set_wants()
+            launched.serve()
+            self._under_way = launched, began
+            # A send's thread reads all that counts as computed, which includes what a step is to copy or fill.
+            if self.sender.active or not (executor.queues and scheduler.may_plan_ahead):
+                self.finish_step()
+        self._report(scheduler.latest.unready, began)
+        return bool(launched or finished or scheduler.latest.unready)
+
+    def finish_step(self) -> bool:
+        """Wait for the one that is under way, if any, and report its tokens."""
+        if self._under_way is None:
+            return False
+        (launched, began), self._under_way = self._under_way, None
+        self._report(self.scheduler.commit(*launched.wait()).works, began)
+        return True
 
     def switch_weights(self, version: int) -> None:
         """No page outlives the weights that computed it. Live requests start over from their ids."""
+        self.finish_step()
         self.weights = self.store.commit(version)
         network = self.weights.network
         self._runner.use(network)
@@ -166,19 +183,23 @@ class EngineCore:
                 self.scheduler.preempt(job)
             job.start_over(self._variants.find(job.adapter))
 
-    def _report(self, job: GenerateJob, step_began: float) -> None:
-        if job.error:
-            self.jobs.fail(job, job.error)
-            return
-        started = None if job.started else job.start(self.info.name, step_began)
-        if started:
-            self.jobs.replies[job.peer].append(started)
-        tokens = job.report() if job.started else None
-        if self._disk and (started or (tokens and tokens.finish)):
-            self._disk.keep(job)
-        if tokens:
-            self._generated_tokens += len(tokens.token_ids)
-            if tokens.finish:
-                self.jobs.end(job, tokens)
-            else:
-                self.jobs.replies[job.peer].append(tokens)
+    def _report(self, jobs: Iterable[Job], step_began: float) -> None:
+        replies, disk = self.jobs.replies, self._disk
+        for job in jobs:
+            if not (isinstance(job, GenerateJob) and job.live):
+                continue
+            if job.error:
+                self.jobs.fail(job, job.error)
+                continue
+            started = None if job.started else job.start(self.info.name, step_began)
+            if started:
+                replies[job.peer].append(started)
+            tokens = job.report() if job.started else None
+            if disk and (started or (tokens and tokens.finish)):
+                disk.keep(job)
+            if tokens:
+                self._generated_tokens += len(tokens.token_ids)
+                if tokens.finish:
+                    self.jobs.end(job, tokens)
+                else:
+                    replies[job.peer].append(tokens)

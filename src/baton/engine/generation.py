@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from baton.backends.step import Draw, Outcome, Span
 from baton.engine.drafter import Drafter, Lookup
 from baton.engine.jobs import Job
+from baton.engine.sequence import Draft
 from baton.engine.variants import Variant
 from baton.guides import Matcher
 from baton.request.errors import BatonError
@@ -56,6 +57,7 @@ class GenerateJob(Job):
         # A guide that is complete allows nothing but the end, so `ignore_eos` cannot hold against it.
         self._stop_ids = {*request.stop_token_ids, *(eos_ids if request.guide or not request.ignore_eos else ())}
         self.first_output = 0 if request.prompt_logprobs else len(self.tokens) - 1
+        self.final_target = len(request.prompt) + request.max_tokens - 1
         self._check_finish()
         self.target = len(self.tokens) - (self.finished and not request.pooled)
 
@@ -89,7 +91,7 @@ class GenerateJob(Job):
         self._drafter = self._drafter or Lookup()
         return self._drafter.guess(self.tokens)
 
-    def draft(self, length: int) -> list[int]:
+    def draft(self, length: int) -> Draft:
         """It ends before any token that would end the reply, or that the guide forbids."""
         assert self._drafter
         draft = self._drafter.draft(min(length, self.request.max_tokens - len(self._output) - 1))
@@ -104,23 +106,22 @@ class GenerateJob(Job):
                     self._masks.append(guide.mask())
             guide.rollback(guide.position - position)
             del draft[len(self._masks) - 1 :]
-        return draft
+        return tuple(draft)
 
-    def span(self, start: int, end: int, draft: list[int]) -> Span:
-        span = super().span(start, end, draft)
-        if self.request.pooled:
-            span.outputs, span.second_text = int(end == self.target), self.request.second_text
+    def set_wants(self, span: Span, draft: Draft) -> None:
+        request, end = self.request, span.start + len(span.tokens)
+        if request.pooled:
+            span.outputs, span.second_text = int(end == self.target), request.second_text
+        elif end == self.first_output + 1:  # nearly always
+            span.outputs, span.draws = 1, (self._draw(end, draft),)
         elif end > self.first_output:
-            span.draws = [
-                self._draw(at, draft) for at in range(max(start, self.first_output) + 1, end + len(draft) + 1)
-            ]
+            span.draws = [self._draw(at, draft) for at in range(max(span.start, self.first_output) + 1, end + 1)]
             span.outputs = len(span.draws)
-        return span
 
-    def absorb(self, outcome: Outcome, draft: list[int]) -> None:
+    def absorb(self, outcome: Outcome, draft: Draft) -> None:
         """The draws after a wrong token of the draft followed another text, and are dropped."""
         try:
-            if isinstance(outcome, np.ndarray):
+            if not isinstance(outcome, list):
                 if not np.isfinite(outcome).all():
                     raise BatonError("the model gave a vector that is not finite")
                 self._vector = outcome.astype("<f4").tobytes()
@@ -165,14 +166,14 @@ class GenerateJob(Job):
         logprobs, self._logprobs = self._logprobs, []
         return Tokens(self.id, token_ids, None if self.request.logprobs is None else logprobs, finish)
 
-    def _draw(self, position: int, draft: list[int]) -> Draw:
+    def _draw(self, position: int, draft: Draft) -> Draw:
         request, ahead = self.request, position - len(self.tokens)
         processed = request.processed_logprobs and position >= len(request.prompt)
         draw = Draw(request.sampling, request.choice, position, logprobs=request.logprobs, processed=processed)
         if ahead < 0:
             draw.given, draw.logprobs = self.tokens[position], request.logprobs or 0
             return draw
-        draw.prompt, draw.output = request.prompt, self._output + draft[:ahead] if ahead else self._output
+        draw.prompt, draw.output = request.prompt, [*self._output, *draft[:ahead]] if ahead else self._output
         if self._guide:
             draw.mask = self._masks[ahead] if draft else self._guide.mask()
         return draw
@@ -199,7 +200,7 @@ class GenerateJob(Job):
 
     def _check_finish(self) -> None:
         if self._output and self._output[-1] in self._stop_ids:
-            self._finish = "stop"
+            self._finish, self.final_target = "stop", 0
         elif len(self._output) >= self.request.max_tokens:
             self._finish = "length"
 

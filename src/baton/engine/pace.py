@@ -36,7 +36,7 @@ class Costs:
         head = network.head.rows * network.head.columns if network.head else 0
         return cls(attend / unit, network.cache_shape.token_bytes * _BYTE_OF_KV / unit, head / unit)
 
-    def span(self, start: int, tokens: int, outputs: int) -> float:
+    def span(self, start: float, tokens: int, outputs: int) -> float:
         return tokens * (1 + self.attend * (start + tokens / 2)) + self.read * start + self.output * outputs
 
 

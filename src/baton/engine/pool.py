@@ -59,9 +59,12 @@ class _Node:
 
 @dataclass(slots=True, eq=False)
 class PageTable:
-    """One holder's pages in token order. The first `shared` are in the tree, and the rest are its own."""
+    """One holder's pages in token order. The first `shared` are in the tree, and the rest are its own.
 
-    pages: list[int] = field(default_factory=list)
+    Each change makes a new tuple, so a step or a thread that has the old one can tell by identity.
+    """
+
+    pages: tuple[int, ...] = ()
     shared: int = 0
     namespace: Namespace = ("", "")
     state: int = -1
@@ -110,7 +113,7 @@ class PagePool:
         copies: list[Copy] = []
         for node in held:
             self._hold(node)
-        table.pages, table.shared = [node.page for node in held], whole
+        table.pages, table.shared = tuple(node.page for node in held), whole
         if self.states:
             if reused:
                 self.states.touch(saved)
@@ -133,18 +136,19 @@ class PagePool:
 
     def shrink(self, table: PageTable, length: int) -> None:
         """Take back the room beyond `length` tokens, which is not shared."""
-        while len(table.pages) > max(pages_for(length), table.shared):
-            heapq.heappush(self._free, table.pages.pop())
+        kept = max(pages_for(length), table.shared)
+        table.pages, spare = table.pages[:kept], table.pages[kept:]
+        for page in spare:
+            heapq.heappush(self._free, page)
 
     def grow(self, table: PageTable, length: int) -> bool:
         """Give the table room for `length` tokens, or change nothing."""
         missing = pages_for(length) - len(table.pages)
         if missing > self.available:
             return False
-        for _ in range(missing):
-            if not self._free:
-                self._on_evict(self._evict())
-            table.pages.append(heapq.heappop(self._free))
+        while len(self._free) < missing:
+            self._on_evict(self._evict())
+        table.pages += tuple([heapq.heappop(self._free) for _ in range(missing)])
         return True
 
     def share(self, table: PageTable, tokens: list[int], computed: int, promised: bool = False) -> None:
@@ -152,24 +156,27 @@ class PagePool:
 
         `promised` pages are filled by the coming step. That step may read them, but they cannot be copied or given up.
         """
+        node, twins = self._tip(table), {}
         while (table.shared + 1) * PAGE_TOKENS <= computed:
             start, page = table.shared * PAGE_TOKENS, table.pages[table.shared]
-            content, parent = tuple(tokens[start : start + PAGE_TOKENS]), self._tip(table)
+            content, parent = tuple(tokens[start : start + PAGE_TOKENS]), node
             node, length = parent.closest(content)
             if length < PAGE_TOKENS:
                 node = self._insert(parent, page, content)
                 if promised:
                     self._promised.add(page)
             elif promised:
-                return
+                break
             else:
                 heapq.heappush(self._free, page)
-                table.pages[table.shared] = node.page
+                twins[page] = node.page
             self._hold(node)
             table.shared += 1
+        if twins:
+            table.pages = tuple(twins.get(page, page) for page in table.pages)
 
     def settle(self) -> None:
-        """The promised pages are filled."""
+        """The step that fills the promised pages has been launched, and all that follows waits for it."""
         self._promised.clear()
 
     def save_state(self, state: int, table: PageTable, tokens: list[int], seen: int, likely: bool = True) -> None:
@@ -182,7 +189,7 @@ class PagePool:
     def release(self, table: PageTable, tokens: list[int], computed: int) -> None:
         """Empty the table. The KV of its first `computed` tokens stays cached, and so does its state."""
         self.share(table, tokens, computed)
-        own, parent = table.pages[table.shared :], self._tip(table)
+        own, parent = list(table.pages[table.shared :]), self._tip(table)
         tail = tuple(tokens[table.shared * PAGE_TOKENS : computed])
         if parent.closest(tail)[1] < len(tail):
             page = own.pop(0)
@@ -198,7 +205,7 @@ class PagePool:
             node.holders -= 1
             if not node.holders:
                 self._idle[page] = node
-        table.pages, table.shared, table.state, table.state_tokens = [], 0, -1, 0
+        table.pages, table.shared, table.state, table.state_tokens = (), 0, -1, 0
 
     def forget_cached(self) -> None:
         while self._idle:

@@ -20,6 +20,5 @@ class Runner:
         self.executor = self._backend.executor(network, self.cache, self._vocab_size)
 
     def copy(self, copies: list[Copy]) -> None:
-        """Between two steps."""
-        if copies:
-            self.executor.run(Step(before=copies))
+        """Of pages that were just acquired. No step touches those afterwards, so another thread may have them."""
+        self.executor.run(Step(before=copies))

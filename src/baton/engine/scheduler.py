@@ -1,44 +1,24 @@
-"""Which tokens the next step computes: `step = plan()`, the backend runs it, and `commit` takes the outcomes."""
+"""Which tokens the next step computes: `step = plan()`, `set_wants()`, the backend runs it, and `commit`.
+
+A step may be planned ahead, while the one before is under way. That one's `commit` then comes before `set_wants`.
+"""
 
 import math
-from dataclasses import dataclass, field
+from collections import deque
 from typing import Generic, TypeVar
 
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.step import Copy, Outcome, StateCopy, Step
 from baton.engine.admission import Admission
 from baton.engine.fairness import first_served, take_turns
-from baton.engine.pace import Costs, Pace
+from baton.engine.pace import Pace
+from baton.engine.plan import Plan, StepRules, Work
 from baton.engine.pool import PagePool
 from baton.engine.sequence import ClientCall, Sequence
 
 S = TypeVar("S", bound=Sequence)
 
 LONGEST_DRAFT = 23
-
-
-@dataclass(frozen=True)
-class StepRules:
-    """What the settings and the model allow of a step."""
-
-    step_tokens: int  # of prompts
-    max_running: int
-    paced: bool = False  # prompts are also held to the step's budget
-    speculate: bool = False
-    costs: Costs = field(default_factory=Costs)
-    longest_span: int = 1 << 30
-    whole_spans: bool = False  # an encoder's cannot be cut, and nothing of them is cached
-    recurrent: bool = False  # a draft is taken back by returning to a copy of the state
-
-
-@dataclass(slots=True)
-class Work:
-    """A sequence's part in the step being planned: positions [start, end), and a draft. It may be empty."""
-
-    start: int
-    end: int
-    draft: list[int] = field(default_factory=list)
-    copy: int = -1  # a state: the sequence's own before a draft, or after a prompt's tokens, to be saved
 
 
 class Scheduler(Admission[S], Generic[S]):
@@ -48,88 +28,127 @@ class Scheduler(Admission[S], Generic[S]):
         super().__init__(pool, rules.max_running, caches=not rules.whole_spans)
         self.rules = rules
         self.pace = Pace()
-        self.planned: dict[S, Work] = {}
-        self.unready: list[S] = []  # for the last step
+        self.latest = Plan[S]()
         self.steps = self.computed_tokens = self.drafted_tokens = self.accepted_tokens = 0
-        self._cost = 0.0  # of the step being planned
-        self._prompt_tokens = 0
+        self._uncommitted: deque[Plan[S]] = deque()
+
+    @property
+    def may_plan_ahead(self) -> bool:
+        """A draft follows tokens that are known, and a recurrent state cannot take back a token too many."""
+        return not (self.latest.wants_drafts or self.rules.recurrent)
 
     def plan(self, start_new: bool = True) -> Step | None:
         """None if there is nothing to do."""
-        self.planned, self._cost, self._prompt_tokens = {}, 0.0, 0
+        self.latest = plan = Plan[S](self.latest.number + 1, ahead=bool(self._uncommitted))
+        if plan.ahead:
+            self._anticipate(self._uncommitted[0])
         self.grow()
         if newcomer := self.make_room(start_new):
-            self.planned[newcomer] = Work(newcomer.computed, newcomer.computed)
-        ready, self.unready = list[S](), []
+            plan.works[newcomer] = Work(newcomer.computed, newcomer.computed)
+        replies, reading = list[S](), list[S]()
         for sequence in self.running:
-            if sequence.computed < sequence.target:
-                (ready if sequence.ready() else self.unready).append(sequence)
+            if (left := sequence.target - sequence.computed) > 0:
+                (plan.unready if not sequence.ready() else replies if left == 1 else reading).append(sequence)
         budget = self.pace.budget(shared=len(self.running) + self.waiting > 1)
-        replies = [sequence for sequence in ready if sequence.target - sequence.computed == 1]
         all_served = self._plan_replies(replies, budget)
-        if len(replies) < len(ready) or self.waiting:
-            reading = [sequence for sequence in ready if sequence.target - sequence.computed > 1]
-            self._plan_prompts(
-                reading, max(budget - self._cost, budget / 2) if self.rules.paced else math.inf, start_new
-            )
-        if self.rules.speculate and replies and all_served and not self._prompt_tokens:
+        if reading or self.waiting:
+            share = max(budget - plan.cost, budget / 2) if self.rules.paced else math.inf
+            self._plan_prompts(reading, share, start_new)
+        if self.rules.speculate and replies and all_served and not plan.prompt_tokens:
             self._plan_drafts(replies, budget)
-        return self._step() if self.planned else None
+        return self._step() if plan.works else None
 
-    def commit(self, outcomes: list[Outcome], seconds: float) -> None:
-        """Pages and states are shared only now, once it is known which tokens were accepted."""
+    def set_wants(self) -> None:
+        """Of the latest step's spans. One that was planned ahead may have lost its sequence, or lack a mask."""
+        ahead = self.latest.ahead
+        for sequence, work, span in self.latest.parts:
+            if ahead and (work.dropped or not sequence.ready()):
+                work.dropped = True
+            else:
+                sequence.set_wants(span, work.draft)
+
+    def commit(self, outcomes: list[Outcome], seconds: float) -> Plan[S]:
+        """Of the oldest step. Pages and states are shared only now, once it is known which tokens were accepted."""
+        plan, pool, tokens = self._uncommitted.popleft(), self.pool, 0
         self.steps += 1
-        self.pool.settle()
-        self.pace.observe(self._cost, seconds, has_prompts=self._prompt_tokens > 0)
-        spans = (entry for entry in self.planned.items() if entry[1].start < entry[1].end)
-        for (sequence, work), outcome in zip(spans, outcomes, strict=True):
+        pool.settle()
+        self.pace.observe(plan.cost, seconds, has_prompts=plan.prompt_tokens > 0)
+        for (sequence, work, _), outcome in zip(plan.parts, outcomes, strict=True):
+            if work.dropped:
+                if work.copy >= 0 and pool.states:
+                    pool.states.free(work.copy)
+                continue
             sequence.absorb(outcome, work.draft)
-            self.computed_tokens += work.end - work.start
+            tokens += work.end - work.start
             table = sequence.table
-            table.state_tokens = sequence.computed = self._take_back(sequence, work) if work.draft else work.end
-            if self.caches and sequence.computed // PAGE_TOKENS > table.shared:
-                self.pool.share(table, sequence.tokens, sequence.computed)
+            table.state_tokens = sequence.computed = end = self._take_back(sequence, work) if work.draft else work.end
+            if end // PAGE_TOKENS > table.shared and self.caches:
+                pool.share(table, sequence.tokens, end)
             if work.copy >= 0 and not work.draft:
-                self.pool.save_state(work.copy, table, sequence.tokens, work.end, sequence.saves[work.end])
+                pool.save_state(work.copy, table, sequence.tokens, end, sequence.saves[end])
+        self.computed_tokens += tokens
+        return plan
+
+    def _anticipate(self, running: Plan[S]) -> None:
+        """Count its tokens as computed, and those that it draws as known. Its commit puts that right."""
+        for sequence, work, _ in running.parts:
+            if not work.dropped:
+                sequence.computed = end = work.end
+                if end == sequence.target < sequence.final_target:
+                    sequence.target = end + 1
+
+    def _stop(self, sequence: S) -> None:
+        """It keeps only what was committed."""
+        for plan in self._uncommitted:
+            if (work := plan.works.get(sequence)) and not work.dropped:
+                work.dropped, sequence.computed = True, min(sequence.computed, work.start)
+                sequence.target = min(sequence.target, len(sequence.tokens))
+        super()._stop(sequence)
 
     def _plan_replies(self, replies: list[S], budget: float) -> bool:
         """Whether all fit. Otherwise they take turns."""
-        span_cost = self.rules.costs.span
-        crowded = sum(span_cost(sequence.computed, 1, 1) for sequence in replies) > budget
-        for sequence in take_turns(replies) if crowded else replies:
-            if self._cost >= budget:
-                break
-            self.planned[sequence] = Work(sequence.computed, sequence.target)
-            self._cost += span_cost(sequence.computed, 1, 1)
-            sequence.served_at = self.steps + 1
+        plan, span_cost, served = self.latest, self.rules.costs.span, replies
+        if replies:
+            plan.cost = len(replies) * span_cost(sum([each.computed for each in replies]) / len(replies), 1, 1)
+        if crowded := plan.cost > budget:
+            plan.cost, served = 0.0, []
+            for sequence in take_turns(replies):
+                if plan.cost >= budget:
+                    break
+                plan.cost += span_cost(sequence.computed, 1, 1)
+                served.append(sequence)
+        works, number = plan.works, plan.number
+        for sequence in served:
+            works[sequence], sequence.served_at = Work(sequence.computed, sequence.target), number
         return not crowded
 
     def _plan_prompts(self, reading: list[S], budget: float, start_new: bool) -> None:
         """A few calls get equal shares, and what they leave goes to the others, shortest first."""
-        begun: dict[ClientCall, list[S]] = {}
+        plan, begun = self.latest, dict[ClientCall, list[S]]()
         for sequence in reading:
             begun.setdefault(sequence.call, []).append(sequence)
         unread = {call: call.waiting_tokens for call in self.admissible(start_new)}
         for call, sequences in begun.items():
             unread[call] = call.waiting_tokens + sum(sequence.target - sequence.computed for sequence in sequences)
         favoured = first_served(unread, self.running)
-        tokens, limit = self.rules.step_tokens, self._cost + budget
+        tokens, limit = self.rules.step_tokens, plan.cost + budget
         parts = max(1, min(len(favoured), int(min(tokens, budget)) // PAGE_TOKENS))
         shares = [(call, parts) for call in favoured]
         shares += [(call, 1) for call in sorted(unread, key=lambda call: (call.priority, unread[call], call.arrival))]
         for call, part in shares:
-            if self._prompt_tokens >= tokens or self._cost >= limit:
+            if plan.prompt_tokens >= tokens or plan.cost >= limit:
                 break
-            until = min(tokens, self._prompt_tokens + tokens // part), min(limit, self._cost + budget / part)
+            until = min(tokens, plan.prompt_tokens + tokens // part), min(limit, plan.cost + budget / part)
             self._serve(call, begun.setdefault(call, []), reading, until, start_new)
 
     def _serve(
         self, call: ClientCall, begun: list[S], reading: list[S], until: tuple[int, float], start_new: bool
     ) -> None:
         """A call's prompts go in order. One that would repeat another's next tokens lends that one its turn."""
+        plan = self.latest
         for sequence in begun:
             self._assign(sequence, until)
-        while call.waiting and self._prompt_tokens < until[0] and self._cost < until[1]:
+        while call.waiting and plan.prompt_tokens < until[0] and plan.cost < until[1]:
             sequence = next(iter(call.waiting))
             if not self.may_admit(sequence, start_new):
                 return
@@ -138,9 +157,9 @@ class Scheduler(Admission[S], Generic[S]):
                 if self._leader_of(sequence, reading):
                     return
             elif self.admit(sequence):
-                self.planned[sequence] = Work(sequence.computed, sequence.computed)
+                plan.works[sequence] = Work(sequence.computed, sequence.computed)
                 if not sequence.ready():
-                    self.unready.append(sequence)
+                    plan.unready.append(sequence)
                     return
                 begun.append(sequence)
                 reading.append(sequence)
@@ -151,7 +170,7 @@ class Scheduler(Admission[S], Generic[S]):
     def _leader_of(self, sequence: S, reading: list[S]) -> S | None:
         """One that is about to compute more of this one's prefix. It is told to save its state there."""
         for other in reading:
-            work = None if self.pool.states else self.planned.get(other)  # a state can be shared only after its step
+            work = None if self.pool.states else self.latest.works.get(other)  # a state is shared only after its step
             end = ((work.end if work else other.computed) // PAGE_TOKENS + 1) * PAGE_TOKENS
             most = min(sequence.reusable, other.target)
             if end <= most and other.table.namespace == sequence.table.namespace and _agree(sequence, other, end):
@@ -164,8 +183,9 @@ class Scheduler(Admission[S], Generic[S]):
 
     def _assign(self, sequence: S, until: tuple[int, float]) -> None:
         """Lengthen its span until the step has so many prompt tokens, or costs so much."""
-        rules, work = self.rules, self.planned.get(sequence) or Work(sequence.computed, sequence.computed)
-        tokens, cost = until[0] - self._prompt_tokens, until[1] - self._cost
+        rules, plan = self.rules, self.latest
+        work = plan.works.get(sequence) or Work(sequence.computed, sequence.computed)
+        tokens, cost = until[0] - plan.prompt_tokens, until[1] - plan.cost
         if tokens <= 0 or cost <= 0:
             return
         end, scoring = sequence.target, sequence.first_output < sequence.target - 1
@@ -174,44 +194,54 @@ class Scheduler(Admission[S], Generic[S]):
             end = min(end, work.end + int(min(tokens, cost / each + 1)), work.start + rules.longest_span)
             end = min([end, *(position for position in sequence.saves if position > work.start)])
         if end > work.end:
-            self._cost += rules.costs.span(work.end, end - work.end, scoring * (end - work.end))
-            self._prompt_tokens += end - work.end
-            self.planned[sequence], work.end, sequence.call.served_at = work, end, self.steps + 1
+            plan.cost += rules.costs.span(work.end, end - work.end, scoring * (end - work.end))
+            plan.prompt_tokens += end - work.end
+            plan.works[sequence], work.end, sequence.call.served_at = work, end, plan.number
             if self.caches:
                 self.pool.share(sequence.table, sequence.tokens, end, promised=True)
 
     def _plan_drafts(self, replies: list[S], budget: float) -> None:
-        """A draft grows while its next token is likely to raise the step's tokens a second."""
-        costs, states = self.rules.costs, self.pool.states
-        expected, time = float(len(replies)), self._cost + self.pace.overhead
+        """A draft grows while its next token is likely to raise the step's tokens a second.
+
+        A step that is planned ahead gets none. If it would have, the next one waits for its tokens.
+        """
+        plan, costs, states = self.latest, self.rules.costs, self.pool.states
+        expected, time = float(len(replies)), plan.cost + self.pace.overhead
+        first, by_position = costs.span(0, 2, 2) - costs.span(0, 1, 1), costs.attend
         for sequence in replies:
-            each = costs.span(sequence.target, 2, 2) - costs.span(sequence.target, 1, 1)
+            each = first + by_position * sequence.target
             if each * expected > 0.9 * time or (self.rules.recurrent and not (states and states.available)):
                 continue
             chance = reached = sequence.guess()
             length = 0
             while length < LONGEST_DRAFT and reached * time > each * expected and time + each < budget:
                 length, expected, time, reached = length + 1, expected + reached, time + each, reached * chance
-            length = min(length, self.pool.room_in(sequence.table, self.pages_wanted()) - sequence.target)
-            if length > 0 and (draft := sequence.draft(length)):
+            if length:
+                length = min(length, self.pool.room_in(sequence.table, self.pages_wanted()) - sequence.target)
+                plan.wants_drafts |= length > 0
+            if length > 0 and not plan.ahead and (draft := sequence.draft(length)):
                 self.pool.grow(sequence.table, sequence.target + len(draft))
-                work = self.planned[sequence]
+                work = plan.works[sequence]
                 work.draft = draft
-                self._cost += each * len(draft)
+                plan.cost += each * len(draft)
                 if self.rules.recurrent and states:
                     work.copy = states.take()
                     self.copies.append(StateCopy(sequence.table.state, work.copy, work.start))
 
     def _step(self) -> Step:
-        spans, after, states = [], list[Copy](), self.pool.states
-        for sequence, work in self.planned.items():
-            if work.start < work.end:
-                spans.append(sequence.span(work.start, work.end, work.draft))
-                if work.end in sequence.saves and not work.draft and states and states.available:
-                    work.copy = states.take()
-                    after.append(StateCopy(sequence.table.state, work.copy, work.end))
+        plan, after, states = self.latest, list[Copy](), self.pool.states
+        plan.parts = [
+            (sequence, work, sequence.span(work.start, work.end, work.draft))
+            for sequence, work in plan.works.items()
+            if work.start < work.end
+        ]
+        for sequence, work, _ in plan.parts if states else ():
+            if work.end in sequence.saves and not work.draft and states and states.available:
+                work.copy = states.take()
+                after.append(StateCopy(sequence.table.state, work.copy, work.end))
         before, self.copies = self.copies, []
-        return Step(spans, before, after)
+        self._uncommitted.append(plan)
+        return Step([span for _, _, span in plan.parts], before, after)
 
     def _take_back(self, sequence: S, work: Work) -> int:
         """How many tokens stay computed after a draft. A recurrent state that went too far returns to its copy."""

@@ -6,8 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton.backends.step import Outcome, Span
+from baton.backends.step import UNREAD, Outcome, Span
 from baton.engine.pool import PageTable
+
+Draft = tuple[int, ...]
 
 _arrivals = itertools.count()
 
@@ -26,13 +28,14 @@ class ClientCall:
 
 
 class Sequence:
-    """Its owner appends to `tokens`, and moves `target` and `first_output` on. The rest is the scheduler's."""
+    """Its owner appends to `tokens`, and keeps the targets and `first_output`. The rest is the scheduler's."""
 
     call: ClientCall  # from when it is added
 
     def __init__(self, tokens: list[int], call_id: Hashable = None, client: str = "", priority: int = 0) -> None:
         self.tokens = tokens
         self.target = len(tokens)  # how many tokens are to be computed
+        self.final_target = 0  # the most that `target` can become through tokens that it draws
         self.first_output = len(tokens)  # tokens from this position on need logits, so no cache can supply them
         self.arrival = next(_arrivals)
         self.call_id, self.client, self.priority = self.arrival if call_id is None else call_id, client, priority
@@ -61,16 +64,18 @@ class Sequence:
         """The chance that each next token of a draft would be right."""
         return 0.0
 
-    def draft(self, length: int) -> list[int]:
-        """At most that many tokens that may follow those known. The next `span` and `absorb` are for this draft."""
-        return []
+    def draft(self, length: int) -> Draft:
+        """At most that many tokens that may follow those known. The next span is for this draft."""
+        return ()
 
-    def span(self, start: int, end: int, draft: list[int]) -> Span:
-        """By itself a sequence wants nothing, and only fills the cache."""
-        table = self.table
-        return Span(
-            self.tokens[start:end] + draft, start, table.pages, 0, (), table.state, self.adapter, 0, self.arrival
-        )
+    def span(self, start: int, end: int, draft: Draft) -> Span:
+        """It wants nothing yet. Its one token is unknown if the step that draws it is still under way."""
+        table, tokens = self.table, self.tokens[start:end] or [UNREAD]
+        tokens += draft
+        return Span(tokens, start, table.pages, 0, (), table.state, self.adapter, 0, self.arrival)
 
-    def absorb(self, outcome: Outcome, draft: list[int]) -> None:
+    def set_wants(self, span: Span, draft: Draft) -> None:
+        """Once all earlier outcomes are absorbed. By itself a sequence wants nothing, and only fills the cache."""
+
+    def absorb(self, outcome: Outcome, draft: Draft) -> None:
         """Take the outcome of its span."""

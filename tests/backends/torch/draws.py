@@ -4,13 +4,13 @@ import numpy as np
 
 from baton.backends.step import Draw, Span
 from baton.backends.torch.draws import DrawTables
-from baton.backends.torch.sampling import sample
+from baton.backends.torch.sampling import Sample
 from baton.request.generation import Sampling
 
 
 def sample_with(kernels, logits, draws, tokens):
     table = DrawTables(tokens, logits.device).table([Span([], 0, [], len(draws), draws)], draws)
-    return sample(kernels, logits, draws, table)
+    return Sample(kernels, logits, draws, table).read()
 
 
 def mixed_draws(count, tokens, seed=0):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from baton.backends import create_backend
-from baton.backends.step import Draw, Span, Step
+from baton.backends.step import UNREAD, Draw, PageCopy, Span, Step
 from baton.backends.torch import executor as executing
 from baton.backends.torch import graphs
 from baton.checkpoints import open_checkpoint
@@ -94,6 +94,30 @@ def test_a_sequences_pages_may_change_between_its_steps():
     before, pages[0] = executor.logits([span]), 5
     assert np.array_equal(executor.logits([span]), fresh().logits([Span([*TOKENS[:16], 3], 0, [0, 1], 1)]))
     assert not np.array_equal(executor.logits([span]), before)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_unread_tokens_come_from_the_last_steps_draws(monkeypatch, recorded):
+    monkeypatch.setattr(executing, "_LOGIT_ROWS", 2)
+    monkeypatch.setattr(graphs, "SIZES", (16,))
+    executor, draws = fresh(), [Draw(Sampling(seed=4), 0, position) for position in range(4)]
+    if recorded:
+        executor.prepare(lambda run: run)
+    forbidden = Draw(Sampling(), 0, 0, mask=np.zeros(1, np.int32))
+    wants = [draws[:2], [], draws[2:3], [forbidden], draws[3:]]
+    first = executor.launch(Step([Span(TOKENS[n : n + 3], 0, [n], len(w), w, sequence=n) for n, w in enumerate(wants)]))
+    first.serve()
+    executor.run(Step(before=[PageCopy(0, 9)]))
+
+    def second(tokens):
+        spans = [Span([tokens[n]], 3, [n], 1, sequence=n) for n in (4, 3, 0, 2)]
+        return executor.logits([Span(TOKENS[:2], 3, [1], 1, sequence=1), *spans])
+
+    ahead, (outcomes, seconds) = second([UNREAD] * 5), first.wait()
+    assert (outcomes[3], seconds > 0) == ([(-1, None)], True)
+    assert np.array_equal(ahead, second([max(each[-1][0], 0) if each else 0 for each in outcomes]))
+    with pytest.raises(ValueError, match="drew none"):
+        second([UNREAD] * 5)
 
 
 def test_kv_moves_between_caches():

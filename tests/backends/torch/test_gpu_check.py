@@ -32,7 +32,7 @@ def test_speed_and_profile():
 
 def test_the_hosts_share_of_a_step(monkeypatch):
     monkeypatch.setattr(gpu_host, "STEPS", 3)
-    backend, in_all = gpu_host.measure(gpu_host.SAMPLINGS["with penalties"], streams=4, tokens=20)
+    backend, in_all, _ = gpu_host.measure(gpu_host.SAMPLINGS["with penalties"], streams=4, tokens=20)
     assert 0 < backend < in_all
 
 

@@ -4,7 +4,7 @@ import torch
 
 from baton.backends.step import Draw, Span
 from baton.backends.torch.draws import DrawTables
-from baton.backends.torch.sampling import sample
+from baton.backends.torch.sampling import Sample
 from baton.request.generation import Sampling
 from tests.backends.torch.device import torch_backend
 from tests.backends.torch.draws import mixed_draws, sample_with
@@ -114,6 +114,6 @@ def test_counts_kept_on_the_device_equal_fresh_ones(monkeypatch):
         logits = torch.from_numpy(random.normal(size=(len(draws), 20)).astype(np.float32)).to(backend.device)
         table, drawn = tables.table(spans, draws), []
         for at in range(0, len(draws), 4):
-            drawn += sample(backend.kernels, logits[at : at + 4], draws[at : at + 4], table.rows(at, at + 4))
+            drawn += Sample(backend.kernels, logits[at : at + 4], draws[at : at + 4], table.rows(at, at + 4)).read()
         assert drawn == served(logits, draws, 20)
     assert len(table.counts) <= 41  # seats were used again

@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -20,11 +20,6 @@ FULL_TILES = 32  # are enough to occupy a card, so one with a larger share of th
 _ALL_SPLITS = 1 << 20
 
 Integers = NDArray[np.int32]
-
-
-def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """Without waiting for the forward pass. CUDA has copied pageable memory by the time that this returns."""
-    return torch.from_numpy(values).to(device, non_blocking=True)
 
 
 class SpanArrays(NamedTuple):
@@ -41,26 +36,23 @@ class SpanArrays(NamedTuple):
 
 
 class PageTables:
-    """Each sequence's pages as bytes, kept for its next step: comparing two lists costs a tenth of converting one."""
+    """Each tuple of pages as bytes, kept for the next step, where fifteen of sixteen are the same objects."""
 
     def __init__(self) -> None:
-        self._last: dict[int, tuple[list[int], bytes]] = {}
+        self._last: dict[int, bytes] = {}
+        self._alive: list[tuple[int, ...]] = []  # so that no other tuple gets one of those ids
 
     def arrays(self, spans: Sequence[Span]) -> SpanArrays:
-        last, tables = self._last, []
-        self._last = kept = {}
-        for span in spans:
-            table = last.get(span.sequence)
-            if table is None or table[0] != span.pages:
-                table = span.pages[:], array("i", span.pages).tobytes()
-            kept[span.sequence] = table
-            tables.append(table[1])
+        last, pages = self._last, [tuple(span.pages) for span in spans]
+        tables = [last.get(id(each)) or array("i", each).tobytes() for each in pages]
+        self._last, self._alive = dict(zip(map(id, pages), tables, strict=True)), pages
+        tokens = [span.tokens for span in spans]
         return SpanArrays(
-            np.array([token for span in spans for token in span.tokens], np.int64),
+            np.fromiter(chain.from_iterable(tokens), np.int64),
             np.frombuffer(b"".join(tables), np.int32),
-            np.array([span.start for span in spans], np.int64),
-            np.array([len(span.tokens) for span in spans], np.int64),
-            np.array([len(table) // 4 for table in tables], np.int64),
+            np.fromiter([span.start for span in spans], np.int64, len(spans)),
+            np.fromiter(map(len, tokens), np.int64, len(spans)),
+            np.fromiter(map(len, pages), np.int64, len(spans)),
         )
 
 
@@ -88,7 +80,7 @@ class StepRows:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a `StepRows` lies in the array. The pages come last, so their number moves nothing."""
+    """Where a `StepRows` lies in the array. Tokens come first. Pages come last, so their number moves nothing."""
 
     rows: int
     tile_tokens: int

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.backends.step import Draw, Span
-from baton.backends.torch.batch import upload
+from baton.backends.torch.transfers import upload
 
 ONE = 2.0**40  # the likeliest token's weight. Weights are integers, whose sums are exact in any order
 LARGE = 1e30  # keeps float32 arithmetic on users' numbers clear of infinities

@@ -2,29 +2,48 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.base import Executor
+from baton.backends.base import Executor, Launched
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.network import Adapter, Network
 from baton.backends.ops import Embed
-from baton.backends.step import Draw, Drawn, Outcome, Span, Step
-from baton.backends.torch.batch import PageTables, SpanArrays, upload
+from baton.backends.step import UNREAD, Draw, Outcome, Span, Step
+from baton.backends.torch.batch import PageTables, SpanArrays
 from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.draws import DrawTables
 from baton.backends.torch.graphs import SIZES, Recorder, StepGraphs, can_record
 from baton.backends.torch.kernels import Kernels, linear
 from baton.backends.torch.operations import LOWERINGS
 from baton.backends.torch.program import TorchProgram
-from baton.backends.torch.sampling import sample
+from baton.backends.torch.sampling import Sample
+from baton.backends.torch.transfers import Download, Moment, upload
 from baton.backends.torch.weights import Dense, DeviceMatrix
 from baton.request.generation import Sampling
 
 _LOGIT_ROWS = 256  # at once, which bounds their memory
+
+_Read = Callable[[], list[Outcome]]
+
+
+class _Queued:
+    """A step in the device's queue."""
+
+    def __init__(self, device: torch.device, began: Moment, serve: Callable[[], _Read]) -> None:
+        self._device, self._began, self._serve = device, began, serve
+
+    def serve(self) -> None:
+        with _on(self._device):
+            self._read, self._ended = self._serve(), Moment(self._device)
+
+    def wait(self) -> tuple[list[Outcome], float]:
+        return self._read(), self._ended.seconds_since(self._began)
 
 
 class TorchExecutor(Executor):
@@ -37,12 +56,15 @@ class TorchExecutor(Executor):
         self._page_tables = PageTables()
         self._draw_tables = DrawTables(min(tokens, network.output_width), self._device)
         self._graphs: StepGraphs | None = None
+        self._last_drawn: tuple[list[int], list[Sample]] = [], []  # the sequence of each draw, and the draws
+        self.queues = self._head is not None and can_record(network)  # any other keeps the host busy or waiting
 
     def prepare(self, record: Recorder) -> None:
         """Record the graphs, if the network allows. That compiles the kernels, so no request waits for the compiler."""
-        if self._head is None or not can_record(self._network):
+        if not self.queues:
             return
-        with self._on_device():
+        assert self._head
+        with _on(self._device):
             self._graphs = StepGraphs(self._program, record)
             hidden = torch.zeros((_LOGIT_ROWS, self._head.columns), dtype=self._dtype, device=self._device)
             for rows in (size for size in SIZES if size <= _LOGIT_ROWS):
@@ -51,21 +73,25 @@ class TorchExecutor(Executor):
             self._draw([Span([0], 0, [], 1, draws)], draws, hidden[:1])
 
     def run(self, step: Step, progress: Callable[[], None] | None = None) -> list[Outcome]:
-        spans, outcomes = step.spans, []
-        arrays, draws = self._page_tables.arrays(spans), [draw for span in spans for draw in span.draws]
-        if spans:
-            self._check(spans, arrays, draws)
-        with self._on_device():
+        launched = self.launch(step, progress)
+        launched.serve()
+        return launched.wait()[0]
+
+    def launch(self, step: Step, progress: Callable[[], None] | None = None) -> Launched:
+        serve: Callable[[], _Read] = lambda: list  # noqa: E731
+        if spans := step.spans:
+            arrays = self._page_tables.arrays(spans)
+            unread = self._find_unread(spans, arrays)
+            self._check(spans, arrays)
+        with _on(self._device):
+            began = Moment(self._device)
             for copy in step.before:
                 self._cache.copy(copy)
             if spans:
-                hidden = self._forward(spans, arrays, progress)
+                serve = partial(self._serve, spans, arrays, self._forward(spans, arrays, unread, progress))
                 for copy in step.after:
                     self._cache.copy(copy)
-                outcomes = self._serve(spans, arrays, draws, hidden)
-            if self._device.type == "cuda":  # the step is timed, and other threads may now read what it wrote
-                torch.cuda.current_stream().synchronize()
-        return outcomes
+        return _Queued(self._device, began, serve)
 
     def add_adapter(self, name: str, adapter: Adapter) -> None:
         self._program.adapters[name] = adapter
@@ -73,35 +99,64 @@ class TorchExecutor(Executor):
     def remove_adapter(self, name: str) -> None:
         self._program.adapters.pop(name, None)
 
-    def _forward(self, spans: Sequence[Span], arrays: SpanArrays, progress: Callable[[], None] | None) -> Tensor:
+    def _find_unread(self, spans: Sequence[Span], arrays: SpanArrays) -> NDArray[np.int64]:
+        """The rows whose tokens are on the device, and below each its draw of the last step. They get a 0 for now."""
+        rows = arrays.lengths.cumsum() - 1
+        unread = np.flatnonzero(arrays.lengths == 1)
+        unread = unread[arrays.tokens[rows[unread]] == UNREAD]
+        draw_of = {sequence: draw for draw, sequence in enumerate(self._last_drawn[0])} if len(unread) else {}
+        try:
+            draws = [draw_of[spans[index].sequence] for index in unread.tolist()]
+        except KeyError:
+            raise ValueError("a span lacks its token, and its sequence drew none in the last step") from None
+        arrays.tokens[rows[unread]] = 0
+        return np.array([rows[unread], draws], np.int64)
+
+    def _forward(
+        self, spans: Sequence[Span], arrays: SpanArrays, unread: NDArray[np.int64], progress: Callable[[], None] | None
+    ) -> Tensor:
         adapted = self._program.adapters and any(span.adapter for span in spans)
         if self._graphs is not None and self._graphs.cover(arrays) and not adapted:
-            return self._graphs.run(spans, arrays)
-        return self._program.run(self._program.batches_of(spans, arrays), spans, progress)
+            tokens, run = self._graphs.load(spans, arrays)
+        else:
+            batches = self._program.batches_of(spans, arrays)
+            tokens, run = batches[0].tokens, partial(self._program.run, batches, spans, progress)
+        if unread.size:
+            rows, draws = upload(unread, self._device)
+            chosen = torch.cat([each.chosen for each in self._last_drawn[1]])
+            tokens.index_copy_(0, rows, chosen[draws].clamp_(min=0).int())  # a draw that failed is -1
+        return run()
 
-    def _serve(self, spans: Sequence[Span], arrays: SpanArrays, draws: list[Draw], hidden: Tensor) -> list[Outcome]:
-        ends = arrays.lengths.cumsum().tolist()
+    def _serve(self, spans: Sequence[Span], arrays: SpanArrays, hidden: Tensor) -> _Read:
+        draws, ends = [draw for span in spans for draw in span.draws], arrays.lengths.cumsum().tolist()
+        self._check_wants(spans, draws)
         drawing = hidden
         if len(draws) < len(hidden):
             rows = [row for span, end in zip(spans, ends, strict=True) for row in range(end - len(span.draws), end)]
             drawing = hidden[upload(np.array(rows, np.int64), self._device)]
-        drawn, at = self._draw(spans, draws, drawing) if draws else [], 0
-        outcomes: list[Outcome] = []
-        for span, end in zip(spans, ends, strict=True):
-            if span.draws or not span.outputs:
-                outcomes.append(drawn[at : (at := at + span.outputs)])
-            else:
-                outcomes.append(torch.cat([*self._outputs(hidden[end - span.outputs : end])]).float().cpu().numpy())
-        return outcomes
+        samples = self._draw(spans, draws, drawing) if draws else []
+        self._last_drawn = [span.sequence for span in spans for _ in span.draws], samples
+        undrawn = {
+            index: Download(torch.cat([*self._outputs(hidden[end - span.outputs : end])]).float())
+            for index, (span, end) in enumerate(zip(spans, ends, strict=True))
+            if span.outputs and not span.draws
+        }
 
-    def _draw(self, spans: Sequence[Span], draws: list[Draw], hidden: Tensor) -> list[Drawn]:
-        """The table is made while the device is still busy with the forward pass."""
-        table = self._draw_tables.table(spans, draws)
-        drawn: list[Drawn] = []
+        def read() -> list[Outcome]:
+            drawn, at = [each for sample in samples for each in sample.read()], 0
+            outcomes: list[Outcome] = [drawn[at : (at := at + len(span.draws))] for span in spans]
+            for index, download in undrawn.items():
+                outcomes[index] = download.read()[0].numpy()
+            return outcomes
+
+        return read
+
+    def _draw(self, spans: Sequence[Span], draws: list[Draw], hidden: Tensor) -> list[Sample]:
+        table, samples, end = self._draw_tables.table(spans, draws), [], 0
         for logits in self._outputs(hidden):
-            start, end = len(drawn), len(drawn) + len(logits)
-            drawn += sample(self._kernels, logits, draws[start:end], table.rows(start, end))
-        return drawn
+            start, end = end, end + len(logits)
+            samples.append(Sample(self._kernels, logits, draws[start:end], table.rows(start, end)))
+        return samples
 
     def _outputs(self, hidden: Tensor) -> Iterator[Tensor]:
         for start in range(0, len(hidden), _LOGIT_ROWS):
@@ -113,20 +168,14 @@ class TorchExecutor(Executor):
                 out *= cap
             yield out
 
-    def _check(self, spans: Sequence[Span], arrays: SpanArrays, draws: list[Draw]) -> None:
+    def _check(self, spans: Sequence[Span], arrays: SpanArrays) -> None:
         """On a GPU a bad index would end every request, or quietly read another's memory."""
         tokens, pages, starts, lengths, page_counts = arrays
         ends, cache, network = starts + lengths, self._cache, self._network
         if starts.min() < 0 or lengths.min() < 1 or ends.max() > network.context:
             raise ValueError("a span is empty, or lies beyond the context")
-        for span in spans:
-            if not 0 <= span.outputs <= len(span.tokens) or (span.draws and len(span.draws) != span.outputs):
-                raise ValueError("a span has more outputs than tokens, or not one draw for each")
         if tokens.min() < 0 or tokens.max() >= network.vocab_size:
             raise ValueError("a token id lies outside the vocabulary")
-        given = [draw.given for draw in draws if draw.given is not None]
-        if given and not 0 <= min(given) <= max(given) < network.output_width:
-            raise ValueError("a given token lies outside the vocabulary")
         if (page_counts * PAGE_TOKENS < ends).any() or pages.min() < 0 or pages.max() >= cache.pages:
             raise ValueError("a span has too few pages, or one outside the cache")
         if cache.state_bytes and not all(0 <= span.state < cache.states for span in spans):
@@ -134,9 +183,18 @@ class TorchExecutor(Executor):
         if lengths.max() > cache.longest_span and network.cache_shape.has_windows:
             raise ValueError("a span is too long for a window's ring")
 
-    def _on_device(self) -> AbstractContextManager[object]:
-        """Triton launches on the calling thread's current device, wherever the tensors are."""
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+    def _check_wants(self, spans: Sequence[Span], draws: list[Draw]) -> None:
+        for span in spans:
+            if not 0 <= span.outputs <= len(span.tokens) or (span.draws and len(span.draws) != span.outputs):
+                raise ValueError("a span has more outputs than tokens, or not one draw for each")
+        given = [draw.given for draw in draws if draw.given is not None]
+        if given and not 0 <= min(given) <= max(given) < self._network.output_width:
+            raise ValueError("a given token lies outside the vocabulary")
+
+
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the calling thread's current device, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _activation_type(network: Network, device: torch.device) -> torch.dtype:

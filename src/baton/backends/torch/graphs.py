@@ -14,6 +14,7 @@ from baton.backends.step import Span
 from baton.backends.torch.batch import Layout, PageTables, SpanArrays
 from baton.backends.torch.kernels import has_triton_kernel
 from baton.backends.torch.program import TorchProgram
+from baton.backends.torch.transfers import staged
 
 Replay = Callable[[], Tensor]
 Recorder = Callable[[Replay], Replay]
@@ -54,15 +55,16 @@ class StepGraphs:
     def cover(self, arrays: SpanArrays) -> bool:
         return len(arrays.tokens) <= SIZES[-1] and len(arrays.pages) <= self._most_pages
 
-    def run(self, spans: Sequence[Span], arrays: SpanArrays) -> Tensor:
-        """The result is good until the next run."""
-        layout = self._layouts[bisect_left(SIZES, len(arrays.tokens))]
+    def load(self, spans: Sequence[Span], arrays: SpanArrays) -> tuple[Tensor, Replay]:
+        """The step's tokens on the device, and what runs it. The result of that is good until the next run."""
+        rows = len(arrays.tokens)
+        layout = self._layouts[bisect_left(SIZES, rows)]
         self._load(spans, arrays, layout)
-        return self._replays[layout.rows]()[: len(arrays.tokens)]
+        return self._buffers[0][:rows], lambda: self._replays[layout.rows]()[:rows]
 
     def _load(self, spans: Sequence[Span], arrays: SpanArrays, layout: Layout) -> None:
         for buffer, packed in zip(self._buffers, self._program.pack(spans, arrays, layout), strict=True):
-            buffer[: len(packed)].copy_(torch.from_numpy(packed), non_blocking=True)
+            buffer[: len(packed)].copy_(staged(packed, buffer.device), non_blocking=True)
 
 
 def cuda_recorder(device: torch.device) -> Recorder:

@@ -10,11 +10,11 @@ from torch import Tensor
 from baton.backends import ops
 from baton.backends.layer_cache import WindowKV
 from baton.backends.torch import reference
-from baton.backends.torch.batch import upload
 from baton.backends.torch.delta_rule import delta_rule
 from baton.backends.torch.experts import experts, route
 from baton.backends.torch.kernels import linear
 from baton.backends.torch.program import Lowering, Pass
+from baton.backends.torch.transfers import upload
 from baton.backends.torch.weights import DeviceMatrix
 
 

@@ -13,9 +13,10 @@ from baton.backends.layer_cache import WindowKV
 from baton.backends.network import Adapter, Network, inputs_of
 from baton.backends.ops import Activate, Attend, Linear, Operation
 from baton.backends.step import Span
-from baton.backends.torch.batch import LANES, Integers, Layout, SpanArrays, StepRows, upload
+from baton.backends.torch.batch import LANES, Integers, Layout, SpanArrays, StepRows
 from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.kernels import Kernels, Vectors
+from baton.backends.torch.transfers import upload
 
 Lowering = Callable[[Any, "Pass"], Tensor]
 

@@ -2,64 +2,78 @@
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.backends.step import Draw, Drawn
-from baton.backends.torch.batch import upload
 from baton.backends.torch.draws import LARGE, ONE, DrawTable
 from baton.backends.torch.kernels import Kernels
+from baton.backends.torch.transfers import Download, upload
 from baton.request.events import Logprob
 
 _SCORED_ROWS = 64  # at once: each takes several copies of its logits, in 64 bits
 
 
-def sample(kernels: Kernels, logits: Tensor, draws: Sequence[Draw], table: DrawTable) -> list[Drawn]:
-    """Ids beyond the width of the table's counts are never chosen or listed."""
-    tokens, scored = table.counts.shape[1], [row for row, draw in enumerate(draws) if draw.logprobs is not None]
-    chosen, weights = logits.new_empty(len(draws), dtype=torch.int64), None
-    if any(_was_uncertain(draws[row]) for row in scored if draws[row].processed):
-        weights = logits.new_empty((len(draws), tokens), dtype=torch.int64)
-    kernels.choose(logits, table, chosen, weights)
-    ids = chosen.tolist()
-    drawn: list[Drawn] = [(token, None) for token in ids]
-    scored = [row for row in scored if ids[row] >= 0]
-    for row in scored:
-        if (draw := draws[row]).processed and not _was_uncertain(draw):
-            drawn[row] = ids[row], Logprob(0.0, [(ids[row], 0.0)][: draw.logprobs])
-    raw = [row for row in scored if not draws[row].processed]
-    processed = [row for row in scored if draws[row].processed and _was_uncertain(draws[row])]
-    for rows, source, score in ((raw, logits, _raw), (processed, weights, _processed)):
-        for start in range(0, len(rows), _SCORED_ROWS):
-            assert source is not None
-            some = rows[start : start + _SCORED_ROWS]
-            index, most = upload(np.array(some, np.int64), logits.device), max(draws[row].logprobs or 0 for row in some)
-            values = source[index]
-            listed = torch.cat((chosen[index, None], _likeliest(values[:, :tokens].float(), most)), dim=1)
-            for row, row_ids, logs in zip(some, listed.tolist(), score(values, listed), strict=True):
-                top = [pair for pair in zip(row_ids[1:], logs[1:], strict=True) if pair[1] > -math.inf]
-                drawn[row] = ids[row], Logprob(logs[0], top[: draws[row].logprobs])
-    return drawn
+class Sample:
+    """The draws from some rows of logits, in the device's queue. Ids beyond the table's counts are never listed."""
+
+    def __init__(self, kernels: Kernels, logits: Tensor, draws: Sequence[Draw], table: DrawTable) -> None:
+        tokens, scored = table.counts.shape[1], [row for row, draw in enumerate(draws) if draw.logprobs is not None]
+        raw = [row for row in scored if not draws[row].processed]
+        processed = [row for row in scored if draws[row].processed and _was_uncertain(draws[row])]
+        self._certain = [row for row in scored if draws[row].processed and not _was_uncertain(draws[row])]
+        self._draws, self.chosen = draws, logits.new_empty(len(draws), dtype=torch.int64)
+        weights = logits.new_empty((len(draws), tokens), dtype=torch.int64) if processed else None
+        kernels.choose(logits, table, self.chosen, weights)
+        self._scores: list[tuple[list[int], Download]] = []
+        for rows, source, score in ((raw, logits, _raw), (processed, weights, _processed)):
+            for start in range(0, len(rows), _SCORED_ROWS):
+                assert source is not None
+                some = rows[start : start + _SCORED_ROWS]
+                index = upload(np.array(some, np.int64), logits.device)
+                values, most = source[index], max(draws[row].logprobs or 0 for row in some)
+                top = _likeliest(values[:, :tokens].float(), most)
+                listed = torch.cat((self.chosen[index, None].clamp(min=0), top), dim=1)
+                self._scores.append((some, Download(listed, *score(values, listed))))
+        self._ids = Download(self.chosen)
+
+    def read(self) -> list[Drawn]:
+        draws, (ids,) = self._draws, self._ids.lists()
+        drawn: list[Drawn] = list(zip(ids, repeat(None)))
+        for row in self._certain:
+            if ids[row] >= 0:
+                drawn[row] = ids[row], Logprob(0.0, [(ids[row], 0.0)][: draws[row].logprobs])
+        for rows, scores in self._scores:
+            for row, listed, values, total in zip(rows, *scores.lists(), strict=True):
+                if ids[row] >= 0:
+                    logs = _logprobs(values, total, draws[row].processed)
+                    top = [pair for pair in zip(listed[1:], logs[1:], strict=True) if pair[1] > -math.inf]
+                    drawn[row] = ids[row], Logprob(logs[0], top[: draws[row].logprobs])
+        return drawn
 
 
 def _was_uncertain(draw: Draw) -> bool:
     return draw.given is None and draw.sampling.temperature > 0
 
 
-def _raw(logits: Tensor, ids: Tensor) -> list[list[float]]:
-    """Normalized over the whole output layer, padding too, as a trainer would compute them."""
+def _raw(logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Gaps to the best logit, and the weight of the whole output layer, padding too, as a trainer would sum it."""
     best = logits.amax(dim=1, keepdim=True)
-    totals = ((logits - best).exp() * ONE).long().sum(dim=1).tolist()
-    gaps = (logits.gather(1, ids) - best).clamp(min=-LARGE).tolist()
-    return [[gap - math.log(total / ONE) for gap in row] for total, row in zip(totals, gaps, strict=True)]
+    return (logits.gather(1, ids) - best).clamp(min=-LARGE), ((logits - best).exp() * ONE).long().sum(dim=1)
 
 
-def _processed(weights: Tensor, ids: Tensor) -> list[list[float]]:
-    """Among the tokens that could have been drawn."""
-    rows = zip(weights.sum(dim=1).tolist(), weights.gather(1, ids).tolist(), strict=True)
-    return [[math.log(weight / total) if weight else -math.inf for weight in row] for total, row in rows]
+def _processed(weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights, and the sum of all that could have been drawn."""
+    return weights.gather(1, ids), weights.sum(dim=1)
+
+
+def _logprobs(values: list[float], total: int, processed: bool) -> list[float]:
+    if processed:
+        return [math.log(weight / total) if weight else -math.inf for weight in values]
+    return [gap - math.log(total / ONE) for gap in values]
 
 
 def _likeliest(logits: Tensor, count: int) -> Tensor:

@@ -32,12 +32,12 @@ _TICK_SECONDS = 0.25  # how often those limits are looked at
 class _Offer(NamedTuple):
     """What a send had computed between two steps.
 
-    The thread holds no page, so the loop may take them back at any time. But it gives the table a new list, or the list
-    another page, before anything is written to them. So a copy is good if both are unchanged after it was made.
+    The thread holds no page, so the loop may take them back at any time. But it gives the table a new tuple before
+    anything is written to them. So a copy is good if the table still has this one after it was made.
     """
 
     tokens: int
-    pages: list[int]  # the table's own list
+    pages: tuple[int, ...]
     state: int
 
 
@@ -52,7 +52,7 @@ class SendJob(Job):
         self.sent = min(max(command.begin, command.lease.begin), self.target)
         self.state_left = state_bytes if self.sent < self.target else 0
         self.scheduled = False
-        self.offer = _Offer(0, [], -1)
+        self.offer = _Offer(0, (), -1)
         # From here on, and `sent` and `state_left` too, only the thread writes.
         self.reply: Done | Failed | None = None
         self.welcomed = False
@@ -227,10 +227,9 @@ class _Courier:
         begin, end = send.sent, min(offer.tokens, send.sent + self._chunk_tokens)
         if end < offer.tokens and end - end % PAGE_TOKENS > begin:
             end -= end % PAGE_TOKENS  # whole pages are the quickest to copy
-        where, skipped = slice(begin // PAGE_TOKENS, pages_for(end)), begin - begin % PAGE_TOKENS
-        pages = offer.pages[where]
+        pages, skipped = offer.pages[begin // PAGE_TOKENS : pages_for(end)], begin - begin % PAGE_TOKENS
         rows = self._cache.read(pages, begin - skipped, end - skipped)
-        if offer.pages is send.table.pages and offer.pages[where] == pages:
+        if offer.pages is send.table.pages:
             self.sent_tokens += end - begin
             self._post(channel, send, begin, rows, now)
             send.sent = end
