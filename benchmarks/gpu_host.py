@@ -8,6 +8,7 @@ last two columns say how long it stands idle between steps: as the engine is, an
 """
 
 import argparse
+import gc
 import random
 import statistics
 import tempfile
@@ -106,13 +107,14 @@ class StepTimes(NamedTuple):
 
 def measure(sampling: Sampling, streams: int, tokens: int, step_ms: float = 0.0, queues: bool = True) -> StepTimes:
     backend, longest, codec, times = IdleBackend(step_ms / 1e3, queues), 2 * tokens + 2 * STEPS, Codec(list[Reply]), []
-    config = EngineConfig(model=tiny_llama(), max_running=streams, kv_tokens=streams * longest)
+    config = EngineConfig(model=tiny_llama(), max_running=streams, kv_tokens=max(streams * longest, 4096))
     with (
         tempfile.TemporaryDirectory() as folder,
         patch("baton.engine.engine.create_backend", lambda *_: backend),
         closing(EngineCore(config, Path(folder), lambda: None)) as engine,
     ):
         engine.scheduler.rules = replace(engine.scheduler.rules, costs=COSTS_8B)
+        gc.freeze()  # as an engine's process does
         control, replies = Control(engine), engine.jobs.replies
         for index in range(streams):
             prompt = random.choices(range(3, TOKENS), k=tokens)
@@ -126,6 +128,7 @@ def measure(sampling: Sampling, streams: int, tokens: int, step_ms: float = 0.0,
             codec.encode(replies.pop(b"", []))
             if engine.scheduler.computed_tokens - computed == streams == len(engine.scheduler.running):
                 times.append((backend.host_seconds, time.thread_time() - start, backend.idle_seconds))
+    gc.unfreeze()
     inner, whole, idle = zip(*times, strict=True)
     return StepTimes(statistics.median(inner) * 1e3, statistics.median(whole) * 1e3, statistics.mean(idle) * 1e3)
 

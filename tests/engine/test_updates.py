@@ -1,8 +1,10 @@
 """New weights, from a folder or from a trainer's tensors."""
 
+import gc
 import json
 import random
 import shutil
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -265,3 +267,18 @@ def test_an_engine_whose_copy_was_damaged_starts_and_says_what_it_lacks(start, d
 def test_an_upload_cannot_leave_its_folder(start):
     with pytest.raises(BatonError, match="within a folder"):
         start().ask(UploadWeights, 0, b"x", "", "../current.json")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_old_weights_go_without_the_cycle_collector(start, backend):
+    """An engine's process freezes all that it has made by the time that it serves."""
+    engine = start(backend=backend)
+    engine.run(REQUEST)
+    old = [weakref.ref(each) for each in (engine.engine.weights.network, *engine.engine.weights.network.program)]
+    gc.freeze()
+    try:
+        engine.ask(StageWeights, tiny_llama(1))
+        engine.ask(UpdateWeights, 1)
+        assert [each() for each in old if each()] == []
+    finally:
+        gc.unfreeze()

@@ -13,4 +13,4 @@ def run(config: EngineConfig, context: Context) -> None:
         config = replace(config, threads=max(1, usable_threads() // context.sharers))
     if not context.address.startswith("ipc://"):  # on Ray, where each has a GPU of its own
         config = replace(config, memory_shares=context.sharers if config.device == "cpu" else 1)
-    run_engine(config, context)
+    run_engine(config, context, own_process=True)

@@ -58,8 +58,9 @@ class GenerateJob(Job):
         self._stop_ids = {*request.stop_token_ids, *(eos_ids if request.guide or not request.ignore_eos else ())}
         self.first_output = 0 if request.prompt_logprobs else len(self.tokens) - 1
         self.final_target = len(request.prompt) + request.max_tokens - 1
-        self._check_finish()
-        self.target = len(self.tokens) - (self.finished and not request.pooled)
+        last = request.output[-1] if request.output else None
+        if last in self._stop_ids or self.target > self.final_target:
+            self._end(last)
 
     @property
     def finished(self) -> bool:
@@ -69,7 +70,7 @@ class GenerateJob(Job):
     def follow(self, guide: Matcher) -> None:
         """`guide` has seen the request's output."""
         self._guide = guide
-        self._jump_ahead()
+        self._jump_ahead(guide)
 
     def landmarks(self) -> list[int]:
         """The end of the first message, which is often a system prompt, and the end of the prompt."""
@@ -126,13 +127,19 @@ class GenerateJob(Job):
                     raise BatonError("the model gave a vector that is not finite")
                 self._vector = outcome.astype("<f4").tobytes()
                 return
-            known = len(self.tokens)
-            for index, (token, logprob) in enumerate(outcome):
-                self._settle(token, logprob)
-                if index < len(draft) and token != draft[index]:
+            known = len(tokens := self.tokens)
+            for token, logprob in outcome:
+                self.first_output = position = self.first_output + 1
+                if token < 0:
+                    raise BatonError(f"no token can follow position {position - 1}: none is allowed, or a logit is NaN")
+                if logprob is not None:
+                    self._keep(logprob, position)
+                if position == len(tokens):
+                    self._append(token)
+                if draft and position - known < len(draft) and token != draft[position - known]:
                     break
-            if len(self.tokens) > known:
-                self._jump_ahead()
+            if self._guide and len(tokens) > known:
+                self._jump_ahead(self._guide)
         except BatonError as error:
             self.error = error
 
@@ -163,54 +170,48 @@ class GenerateJob(Job):
         if settled <= self._reported and finish is None:
             return None
         token_ids, self._reported = self.tokens[self._reported : settled], settled
+        if self.request.logprobs is None:
+            return Tokens(self.id, token_ids, None, finish)
         logprobs, self._logprobs = self._logprobs, []
-        return Tokens(self.id, token_ids, None if self.request.logprobs is None else logprobs, finish)
+        return Tokens(self.id, token_ids, logprobs, finish)
 
     def _draw(self, position: int, draft: Draft) -> Draw:
         request, ahead = self.request, position - len(self.tokens)
         processed = request.processed_logprobs and position >= len(request.prompt)
-        draw = Draw(request.sampling, request.choice, position, logprobs=request.logprobs, processed=processed)
+        given, logprobs, mask = None, request.logprobs, None
         if ahead < 0:
-            draw.given, draw.logprobs = self.tokens[position], request.logprobs or 0
-            return draw
-        draw.prompt, draw.output = request.prompt, [*self._output, *draft[:ahead]] if ahead else self._output
-        if self._guide:
-            draw.mask = self._masks[ahead] if draft else self._guide.mask()
-        return draw
+            given, logprobs = self.tokens[position], logprobs or 0
+        elif self._guide:
+            mask = self._masks[ahead] if draft else self._guide.mask()
+        prompt, output = request.prompt, [*self._output, *draft[:ahead]] if ahead > 0 else self._output
+        return Draw(request.sampling, request.choice, position, prompt, output, mask, given, logprobs, processed)
 
-    def _settle(self, token: int, logprob: Logprob | None) -> None:
-        self.first_output += 1
-        position = self.first_output
-        if token < 0:
-            raise BatonError(f"no token can follow position {position - 1}: none is allowed, or a logit is NaN")
-        if logprob is not None:
-            if position < len(self.request.prompt):
-                self._prompt_logprobs.append(logprob)
-            elif position >= self._reported:
-                self._logprobs.append(logprob)
-        if position == len(self.tokens):
-            self._append(token)
+    def _keep(self, logprob: Logprob, position: int) -> None:
+        if position < len(self.request.prompt):
+            self._prompt_logprobs.append(logprob)
+        elif position >= self._reported:
+            self._logprobs.append(logprob)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
         self._output.append(token)
-        self._check_finish()
-        if self._guide and self._finish is None:
+        self.target = len(self.tokens)
+        if token in self._stop_ids or self.target > self.final_target:
+            self._end(token)
+        elif self._guide:
             self._guide.advance(token)
 
-    def _check_finish(self) -> None:
-        if self._output and self._output[-1] in self._stop_ids:
-            self._finish, self.final_target = "stop", 0
-        elif len(self._output) >= self.request.max_tokens:
-            self._finish = "length"
+    def _end(self, last: int | None) -> None:
+        """The last token is not computed."""
+        self._finish = "stop" if last in self._stop_ids else "length"
+        self.target = self.final_target = len(self.tokens) - (not self.request.pooled)
 
-    def _jump_ahead(self) -> None:
+    def _jump_ahead(self, guide: Matcher) -> None:
         """Append what the guide forces. A forced token that is left is drawn instead, with the same result."""
         limit = len(self.tokens) + MAX_JUMP
-        while self._guide and self._finish is None and self._guide.ready():
-            if (token := self._guide.forced()) is None or len(self.tokens) == limit:
+        while self._finish is None and guide.ready():
+            if (token := guide.forced()) is None or len(self.tokens) == limit:
                 break
             self._append(token)
-        self.target = len(self.tokens) - self.finished
         if self.request.logprobs is None and self.first_output >= len(self.request.prompt) - 1:
             self.first_output = len(self.tokens) - 1

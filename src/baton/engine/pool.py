@@ -6,6 +6,7 @@ idle page is always a leaf. If the model has states, a prefix serves only as far
 """
 
 import heapq
+from array import array
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
@@ -61,10 +62,10 @@ class _Node:
 class PageTable:
     """One holder's pages in token order. The first `shared` are in the tree, and the rest are its own.
 
-    Each change makes a new tuple, so a step or a thread that has the old one can tell by identity.
+    `pages` is replaced and never changed, so a step or a thread may keep the old one, and can tell by identity.
     """
 
-    pages: tuple[int, ...] = ()
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # as a backend takes them
     shared: int = 0
     namespace: Namespace = ("", "")
     state: int = -1
@@ -113,7 +114,7 @@ class PagePool:
         copies: list[Copy] = []
         for node in held:
             self._hold(node)
-        table.pages, table.shared = tuple(node.page for node in held), whole
+        table.pages, table.shared = array("i", [node.page for node in held]), whole
         if self.states:
             if reused:
                 self.states.touch(saved)
@@ -148,7 +149,7 @@ class PagePool:
             return False
         while len(self._free) < missing:
             self._on_evict(self._evict())
-        table.pages += tuple([heapq.heappop(self._free) for _ in range(missing)])
+        table.pages = table.pages + array("i", [heapq.heappop(self._free) for _ in range(missing)])
         return True
 
     def share(self, table: PageTable, tokens: list[int], computed: int, promised: bool = False) -> None:
@@ -173,7 +174,7 @@ class PagePool:
             self._hold(node)
             table.shared += 1
         if twins:
-            table.pages = tuple(twins.get(page, page) for page in table.pages)
+            table.pages = array("i", [twins.get(page, page) for page in table.pages])
 
     def settle(self) -> None:
         """The step that fills the promised pages has been launched, and all that follows waits for it."""
@@ -205,7 +206,7 @@ class PagePool:
             node.holders -= 1
             if not node.holders:
                 self._idle[page] = node
-        table.pages, table.shared, table.state, table.state_tokens = (), 0, -1, 0
+        table.pages, table.shared, table.state, table.state_tokens = array("i"), 0, -1, 0
 
     def forget_cached(self) -> None:
         while self._idle:

@@ -1,5 +1,6 @@
 """The step loop, as a worker's function. It never waits for a socket while there is work."""
 
+import gc
 import tempfile
 import time
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class Starter(Protocol):
     def on_stop(self, callback: Callable[[], object]) -> None: ...
 
 
-def run_engine(config: EngineConfig, context: Starter) -> None:
+def run_engine(config: EngineConfig, context: Starter, own_process: bool = False) -> None:
     config = replace(config, advertise_host=config.advertise_host or context.host)
     transport = create_transport(config.transport, key=config.cluster_key, encrypt=not config.trusted_network)
     with ExitStack() as stack:
@@ -43,6 +44,8 @@ def run_engine(config: EngineConfig, context: Starter) -> None:
         engine = stack.enter_context(closing(EngineCore(config, folder, lambda: listener.wake())))
         listener: Listener[Command] = stack.enter_context(transport.listen(context.address, Command))
         context.on_stop(listener.wake)
+        if own_process:
+            gc.freeze()  # a full collection would stop the steps for 0.1 s to look at PyTorch's modules
         context.ready(engine.info)
         _loop(engine, listener, context)
 

@@ -30,6 +30,12 @@ class ClientCall:
 class Sequence:
     """Its owner appends to `tokens`, and keeps the targets and `first_output`. The rest is the scheduler's."""
 
+    # Python keeps the attributes of an object with more than 30 in a dictionary, and each step reads these often.
+    __slots__ = (
+        "adapter", "arrival", "cached", "call", "call_id", "client", "computed", "final_target", "first_output",
+        "priority", "refused_with", "saves", "served_at", "table", "target", "tokens",
+    )  # fmt: skip
+
     call: ClientCall  # from when it is added
 
     def __init__(self, tokens: list[int], call_id: Hashable = None, client: str = "", priority: int = 0) -> None:

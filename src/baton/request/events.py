@@ -33,7 +33,7 @@ class Started(Struct, frozen=True, array_like=True, tag=True):
     vector: bytes | None = None  # of a pooled request, as little-endian float32: an embedding, or one raw score
 
 
-class Tokens(Struct, frozen=True, array_like=True, tag=True):
+class Tokens(Struct, frozen=True, array_like=True, tag=True, gc=False):
     """New ids. A stop id is included, as the last one."""
 
     id: str

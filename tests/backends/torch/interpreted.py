@@ -7,7 +7,7 @@ import torch
 from baton.backends.ops import Attend, Operation, Rope
 from baton.backends.step import Span
 from baton.backends.torch import batch, reference, triton_kernels
-from baton.backends.torch.batch import LANES, Layout, PageTables
+from baton.backends.torch.batch import LANES, Layout, SpanArrays
 from baton.backends.torch.triton_kernels import attention, sampler
 from baton.backends.torch.weights import Dense, upload_parts
 from baton.checkpoints.weights import Quantized
@@ -97,7 +97,7 @@ def test_a_gated_matmul_has_the_bits_of_its_two_steps(tokens):
 
 def attend(kernels, layer, qkv, spans, cache, padding=0):
     layout = Layout(len(qkv) + padding, LANES // (layer.heads // layer.kv_heads))
-    rows = layout.view(torch.tensor(layout.pack(PageTables().arrays(spans))))
+    rows = layout.view(torch.tensor(layout.pack(SpanArrays.of(spans))))
     arrays = vars(layer) | (vars(layer.rope) if layer.rope else {})
     vectors = {name: torch.tensor(each) for name, each in arrays.items() if isinstance(each, np.ndarray)}
     out = torch.zeros(layout.rows, layer.width)

@@ -29,31 +29,23 @@ class SpanArrays(NamedTuple):
     lengths: NDArray[np.int64]
     page_counts: NDArray[np.int64]
 
-    def in_rings(self, spans: Sequence[Span], ring_pages: int) -> "SpanArrays":
-        states = np.array([span.state for span in spans], np.int64)
-        within = _offsets(self.page_counts) % ring_pages
-        return self._replace(pages=((states * ring_pages).repeat(self.page_counts) + within).astype(np.int32))
-
-
-class PageTables:
-    """Each tuple of pages as bytes, kept for the next step, where fifteen of sixteen are the same objects."""
-
-    def __init__(self) -> None:
-        self._last: dict[int, bytes] = {}
-        self._alive: list[tuple[int, ...]] = []  # so that no other tuple gets one of those ids
-
-    def arrays(self, spans: Sequence[Span]) -> SpanArrays:
-        last, pages = self._last, [tuple(span.pages) for span in spans]
-        tables = [last.get(id(each)) or array("i", each).tobytes() for each in pages]
-        self._last, self._alive = dict(zip(map(id, pages), tables, strict=True)), pages
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "SpanArrays":
+        """The engine's pages are arrays already, so no Python integer is read for them."""
         tokens = [span.tokens for span in spans]
-        return SpanArrays(
+        pages = [each if type(each := span.pages) is array else array("i", each) for span in spans]
+        return cls(
             np.fromiter(chain.from_iterable(tokens), np.int64),
-            np.frombuffer(b"".join(tables), np.int32),
+            np.frombuffer(b"".join(pages), np.int32),
             np.fromiter([span.start for span in spans], np.int64, len(spans)),
             np.fromiter(map(len, tokens), np.int64, len(spans)),
             np.fromiter(map(len, pages), np.int64, len(spans)),
         )
+
+    def in_rings(self, spans: Sequence[Span], ring_pages: int) -> "SpanArrays":
+        states = np.array([span.state for span in spans], np.int64)
+        within = _offsets(self.page_counts) % ring_pages
+        return self._replace(pages=((states * ring_pages).repeat(self.page_counts) + within).astype(np.int32))
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class _Stream:
         cuts = each.top_k if each.top_k < tokens else 0, each.top_p, each.min_p
         numbers = each.temperature and _tame(each.temperature), *cuts, _tame(each.repetition_penalty), *penalties
         key = hashlib.blake2b(struct.pack("<QQ", each.seed % 2**64, draw.choice), digest_size=8).digest()
-        self.packed = struct.pack("11d", *numbers, bool(each.logit_bias), -1, -1, -1) + key
+        self.packed = bytearray(struct.pack("11d", *numbers, bool(each.logit_bias), -1, -1, -1) + key)
 
 
 class DrawTables:
@@ -84,7 +84,11 @@ class DrawTables:
 
     def table(self, spans: Sequence[Span], draws: Sequence[Draw]) -> DrawTable:
         """`draws` are those of the spans, in order."""
-        streams = self._streams_of(spans)
+        streams, drafted = self._streams_of(spans), []
+        if any(each.seated for each in streams):
+            seatless = [(each, draw) for each, draw in zip(streams, draws, strict=True) if each.seat < 0]
+            self._seat({each: draw for each, draw in seatless if each.seated and draw.given is None}, streams)
+            drafted = self._count_outputs(streams, draws)
         settings = np.frombuffer(bytearray().join([each.packed for each in streams])).reshape(-1, len(Setting))
         positions = np.array([draw.position for draw in draws], np.uint64)
         settings[:, Setting.UNIFORM] = _uniform(settings.view(np.uint64)[:, Setting.UNIFORM], positions)
@@ -96,11 +100,6 @@ class DrawTables:
             for index, (row, mask) in enumerate(masked):
                 settings[row, Setting.MASK], words[index, : len(mask)] = index, mask[: words.shape[1]]
             masks = upload(words, self._device)
-        drafted = []
-        if seated := [row for row, each in enumerate(streams) if each.seated and draws[row].given is None]:
-            self._seat({streams[row]: draws[row] for row in seated if streams[row].seat < 0}, streams)
-            drafted = self._count_outputs(seated, streams, draws)
-            settings[seated, Setting.SEAT] = [streams[row].seat for row in seated]
         return DrawTable(upload(settings, self._device), self._counts, self._biases, masks, drafted)
 
     def _streams_of(self, spans: Sequence[Span]) -> list[_Stream]:
@@ -133,6 +132,7 @@ class DrawTables:
             )
         for stream, draw in newcomers.items():
             stream.seat = self._free.pop()
+            struct.pack_into("d", stream.packed, 8 * Setting.SEAT, stream.seat)
             counts, prompt = self._counts[stream.seat].zero_(), np.array(draw.prompt, np.int64)
             counts.index_fill_(0, upload(prompt[(prompt >= 0) & (prompt < self._tokens)], self._device), 1)
             if stream.sampling.logit_bias:
@@ -140,21 +140,22 @@ class DrawTables:
                 values = upload(np.clip([*bias.values()], -LARGE, LARGE).astype(np.float32), self._device)
                 self._biases[stream.seat].zero_()[upload(np.array([*bias], np.int64), self._device)] = values
 
-    def _count_outputs(self, rows: list[int], streams: list[_Stream], draws: Sequence[Draw]) -> list[tuple[int, int]]:
+    def _count_outputs(self, streams: list[_Stream], draws: Sequence[Draw]) -> list[tuple[int, int]]:
         """A sequence's first draw of a step has its real output. Later ones add a draft, which may be wrong."""
         self._step = step = self._step + 1
         seats: list[int] = []
         tokens: list[int] = []
         drafted: list[tuple[int, int]] = []
-        for row in rows:
-            stream = streams[row]
-            new = draws[row].output[stream.counted :]
+        for row, (stream, draw) in enumerate(zip(streams, draws, strict=True)):
+            if stream.seat < 0 or draw.given is not None:
+                continue
             if stream.step == step:
-                drafted += [(row, token) for token in new]
-            else:
-                stream.step, stream.counted = step, stream.counted + len(new)
-                tokens += new
-                seats += [stream.seat] * len(new)
+                drafted += [(row, token) for token in draw.output[stream.counted :]]
+                continue
+            for token in draw.output[stream.counted :]:
+                tokens.append(token)
+                seats.append(stream.seat)
+            stream.step, stream.counted = step, len(draw.output)
         _count(self._counts, seats, tokens)
         return drafted
 

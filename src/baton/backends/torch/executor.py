@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import count
 from typing import cast
 
 import numpy as np
@@ -15,7 +16,7 @@ from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.network import Adapter, Network
 from baton.backends.ops import Embed
 from baton.backends.step import UNREAD, Draw, Outcome, Span, Step
-from baton.backends.torch.batch import PageTables, SpanArrays
+from baton.backends.torch.batch import SpanArrays
 from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.draws import DrawTables
 from baton.backends.torch.graphs import SIZES, Recorder, StepGraphs, can_record
@@ -53,10 +54,10 @@ class TorchExecutor(Executor):
         self._head = cast(DeviceMatrix | None, network.head)
         self._dtype = _activation_type(network, self._device)
         self._program = TorchProgram(network, LOWERINGS, kernels, self._dtype, cache)
-        self._page_tables = PageTables()
         self._draw_tables = DrawTables(min(tokens, network.output_width), self._device)
         self._graphs: StepGraphs | None = None
-        self._last_drawn: tuple[list[int], list[Sample]] = [], []  # the sequence of each draw, and the draws
+        self._samples: list[Sample] = []  # of the last step
+        self._last_draws: dict[int, int] = {}  # each sequence's last among those
         self.queues = self._head is not None and can_record(network)  # any other keeps the host busy or waiting
 
     def prepare(self, record: Recorder) -> None:
@@ -80,7 +81,7 @@ class TorchExecutor(Executor):
     def launch(self, step: Step, progress: Callable[[], None] | None = None) -> Launched:
         serve: Callable[[], _Read] = lambda: list  # noqa: E731
         if spans := step.spans:
-            arrays = self._page_tables.arrays(spans)
+            arrays = SpanArrays.of(spans)
             unread = self._find_unread(spans, arrays)
             self._check(spans, arrays)
         with _on(self._device):
@@ -104,9 +105,8 @@ class TorchExecutor(Executor):
         rows = arrays.lengths.cumsum() - 1
         unread = np.flatnonzero(arrays.lengths == 1)
         unread = unread[arrays.tokens[rows[unread]] == UNREAD]
-        draw_of = {sequence: draw for draw, sequence in enumerate(self._last_drawn[0])} if len(unread) else {}
         try:
-            draws = [draw_of[spans[index].sequence] for index in unread.tolist()]
+            draws = [self._last_draws[spans[index].sequence] for index in unread.tolist()]
         except KeyError:
             raise ValueError("a span lacks its token, and its sequence drew none in the last step") from None
         arrays.tokens[rows[unread]] = 0
@@ -123,7 +123,7 @@ class TorchExecutor(Executor):
             tokens, run = batches[0].tokens, partial(self._program.run, batches, spans, progress)
         if unread.size:
             rows, draws = upload(unread, self._device)
-            chosen = torch.cat([each.chosen for each in self._last_drawn[1]])
+            chosen = torch.cat([each.chosen for each in self._samples])
             tokens.index_copy_(0, rows, chosen[draws].clamp_(min=0).int())  # a draw that failed is -1
         return run()
 
@@ -134,8 +134,8 @@ class TorchExecutor(Executor):
         if len(draws) < len(hidden):
             rows = [row for span, end in zip(spans, ends, strict=True) for row in range(end - len(span.draws), end)]
             drawing = hidden[upload(np.array(rows, np.int64), self._device)]
-        samples = self._draw(spans, draws, drawing) if draws else []
-        self._last_drawn = [span.sequence for span in spans for _ in span.draws], samples
+        self._samples = samples = self._draw(spans, draws, drawing) if draws else []
+        self._last_draws = dict(zip([span.sequence for span in spans for _ in span.draws], count()))
         undrawn = {
             index: Download(torch.cat([*self._outputs(hidden[end - span.outputs : end])]).float())
             for index, (span, end) in enumerate(zip(spans, ends, strict=True))

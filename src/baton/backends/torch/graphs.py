@@ -11,7 +11,7 @@ from baton.backends import ops
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.network import Network
 from baton.backends.step import Span
-from baton.backends.torch.batch import Layout, PageTables, SpanArrays
+from baton.backends.torch.batch import Layout, SpanArrays
 from baton.backends.torch.kernels import has_triton_kernel
 from baton.backends.torch.program import TorchProgram
 from baton.backends.torch.transfers import staged
@@ -49,7 +49,7 @@ class StepGraphs:
         self._buffers = [torch.zeros(largest, dtype=torch.int32, device=program.cache.device) for _ in program.rings]
         self._replays: dict[int, Replay] = {}
         for layout in reversed(self._layouts):  # the smaller ones reuse the memory of the larger
-            self._load([], PageTables().arrays([]), layout)  # only padding, so recording leaves the cache alone
+            self._load([], SpanArrays.of([]), layout)  # only padding, so recording leaves the cache alone
             self._replays[layout.rows] = record(partial(program.run, [layout.view(each) for each in self._buffers]))
 
     def cover(self, arrays: SpanArrays) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -32,12 +33,12 @@ _TICK_SECONDS = 0.25  # how often those limits are looked at
 class _Offer(NamedTuple):
     """What a send had computed between two steps.
 
-    The thread holds no page, so the loop may take them back at any time. But it gives the table a new tuple before
-    anything is written to them. So a copy is good if the table still has this one after it was made.
+    The thread holds no page, so the loop may take them back at any time. But it gives the table new `pages` before
+    anything is written to them. So a copy is good if the table still has these after it was made.
     """
 
     tokens: int
-    pages: tuple[int, ...]
+    pages: Sequence[int]
     state: int
 
 
@@ -52,7 +53,7 @@ class SendJob(Job):
         self.sent = min(max(command.begin, command.lease.begin), self.target)
         self.state_left = state_bytes if self.sent < self.target else 0
         self.scheduled = False
-        self.offer = _Offer(0, (), -1)
+        self.offer = _Offer(0, self.table.pages, -1)
         # From here on, and `sent` and `state_left` too, only the thread writes.
         self.reply: Done | Failed | None = None
         self.welcomed = False
