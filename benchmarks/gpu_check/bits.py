@@ -9,9 +9,10 @@ import torch
 
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.quantize import quantize as quantized
-from baton.backends.step import Span, Step
+from baton.backends.step import UNREAD, Draw, Outcome, Span, Step
 from baton.backends.torch.executor import TorchExecutor
 from baton.backends.torch.weights import upload_parts
+from baton.request.generation import Sampling
 from benchmarks.gpu_check.model import ModelShape, open_device, pages_of, random_network, random_weights
 from tests.backends.torch.draws import mixed_draws
 from tests.support.logits import divergence, random_tokens
@@ -51,6 +52,21 @@ class Bench:
         others = [Span([page % self.shape.vocab], 0, [page], 0) for page in range(company)]
         steps = ([*others, Span([text[at]], at, pages, 1)] for at in range(length - self.shape.compared, length))
         return np.concatenate([executor.logits(spans) for spans in steps])
+
+    def replies(self, executor: TorchExecutor, streams: int, ahead: bool) -> list[list[Outcome]]:
+        """A page of sampled tokens for each stream. Each step is launched before the last is read, or after."""
+        tokens, outcomes, last = [each % self.shape.vocab for each in range(streams)], [], None
+        for at in range(PAGE_TOKENS):
+            draws = [[Draw(Sampling(seed=each), 0, at + 1, logprobs=2)] for each in range(streams)]
+            spans = [Span([token], at, [each], 1, draws[each], sequence=each) for each, token in enumerate(tokens)]
+            if ahead:
+                launched, tokens = executor.launch(Step(spans)), [UNREAD] * streams
+                outcomes += [last.wait()[0]] if last else []
+                (last := launched).serve()
+            else:
+                outcomes.append(executor.run(Step(spans)))
+                tokens = [token for ((token, _),) in outcomes[-1]]
+        return [*outcomes, last.wait()[0]] if last else outcomes
 
     def pages(self, length: int, high: bool = False) -> list[int]:
         return pages_of(length, self.cache.pages - len(pages_of(length)) if high else max(self.company))[::-1]
@@ -94,6 +110,9 @@ def check(device: str, quantize: str = "none") -> Iterator[dict]:
     spans = [Span([page], 0, [page], 1, [draw]) for page, draw in enumerate(draws)]
     alone = [graphs.run(Step([span]))[0] for span in spans]
     yield {"name": "samples and logprobs, alone and in a batch", "ok": graphs.run(Step(spans)) == alone}
+    for streams in {1, bench.company[1], bench.company[-1]}:  # on a card, the largest has no graph
+        ahead, waited = (bench.replies(graphs, streams, each) for each in (True, False))
+        yield {"name": f"{streams} replies, each step launched before the last has ended", "ok": ahead == waited}
     differing = backend.self_check(bench.network)
     yield {"name": "the start-up self-check", "ok": not differing, "differing": differing}
 

@@ -4,10 +4,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import profiler
 
+from baton.backends.base import Executor
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.step import Draw, Span, Step
 from baton.request.generation import Sampling
@@ -66,7 +68,8 @@ def measure(device: str, quantize: str = "none") -> Iterator[dict]:
     shape, bits = loads.shape, {"none": 16, "int8": 8, "int4": 4}[quantize]
     head = shape.vocab * shape.width
     for name, step in loads.steps().items():
-        took = seconds(partial(loads.executor.run, step), shape.repeats, loads.backend.device)
+        alone = seconds(partial(loads.executor.run, step), shape.repeats, loads.backend.device)
+        took = _queued_seconds(loads.executor, step, shape.repeats)
         tokens = sum(len(span.tokens) for span in step.spans)
         stored = sum(span.start + len(span.tokens) for span in step.spans)
         seen = sum(len(span.tokens) * (span.start + (len(span.tokens) + 1) / 2) for span in step.spans)
@@ -74,7 +77,8 @@ def measure(device: str, quantize: str = "none") -> Iterator[dict]:
         moved = (shape.layer_weights * bits + head * max(bits, 8)) / 8 + stored * shape.layers * shape.kv_width * 4
         products = tokens * shape.layer_weights + 2 * seen * shape.layers * shape.width + len(step.spans) * head
         shares = {"of_bandwidth": moved / took / bandwidth, "of_arithmetic": 2 * products / took / flops}
-        yield {"name": name, "ms": took * 1e3, "tokens_per_s": round(tokens / took), **shares}
+        times = {"ms": took * 1e3, "ms_unqueued": alone * 1e3}
+        yield {"name": name, **times, "tokens_per_s": round(tokens / took), **shares}
 
 
 def profile(device: str) -> Iterator[dict]:
@@ -103,6 +107,19 @@ def seconds(run: Callable[[], object], repeats: int, device: torch.device) -> fl
             torch.cuda.synchronize(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+def _queued_seconds(executor: Executor, step: Step, repeats: int) -> float:
+    """From one step's end to the next's, when each is launched before the last has ended, as in an engine."""
+    ends, last = [], executor.launch(step)
+    last.serve()
+    for _ in range(repeats + 1):
+        launched = executor.launch(step)
+        last.wait()
+        ends.append(time.perf_counter())
+        (last := launched).serve()
+    last.wait()
+    return statistics.median(after - before for before, after in pairwise(ends))
 
 
 def _limits(backend, shape: ModelShape) -> tuple[float, float]:
