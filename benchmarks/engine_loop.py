@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 
+from baton.backends.base import Executor
 from baton.engine.config import EngineConfig
 from baton.engine.process import run_engine
 from baton.engine.runner import Runner
@@ -27,7 +28,7 @@ calls: list[tuple[float, float, int]] = []  # start, end, tokens
 ids = map(str, itertools.count())
 
 
-class TimedExecutor:
+class TimedExecutor(Executor):
     def __init__(self, executor) -> None:
         self.executor = executor
 
