@@ -69,8 +69,10 @@ def measure(engine: Connection, label: str, clients: int, prompt: int, output: i
     wait_for(engine, awaited)
     timed = calls[:]
     engine.send([Cancel(id) for id in queued])
-    last = max(index for index, call in enumerate(timed) if call[2] == clients) if not waiting else output - 1
-    decoding = [(call, after) for call, after in itertools.pairwise(timed[: last + 1]) if call[2] == clients]
+    usual = statistics.mode(call[2] for call in timed)  # on a slow machine, replies take turns
+    label += "" if usual == clients else f", {usual} a step"
+    last = max(index for index, call in enumerate(timed) if call[2] == usual) if not waiting else output - 1
+    decoding = [(call, after) for call, after in itertools.pairwise(timed[: last + 1]) if call[2] == usual]
     kernels = statistics.median(call[1] - call[0] for call, _ in decoding)
     between = statistics.median(after[0] - call[1] for call, after in decoding)
     rate = clients * output / (timed[last if waiting else -1][1] - timed[0][0])

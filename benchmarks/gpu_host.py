@@ -120,7 +120,7 @@ def measure(sampling: Sampling, streams: int, tokens: int, step_ms: float = 0.0,
             prompt = random.choices(range(3, TOKENS), k=tokens)
             settings = {"max_tokens": longest - tokens, "sampling": sampling, "ignore_eos": True}
             control.obey(b"", Generate(Request(id=f"{index}-0", prompt=prompt, **settings)))
-        while len(times) < STEPS:
+        while len(times) <= STEPS:
             backend.idle_seconds = backend.host_seconds = 0.0
             computed, start = engine.scheduler.computed_tokens, time.thread_time()
             control.poll(thorough=False)
@@ -129,7 +129,7 @@ def measure(sampling: Sampling, streams: int, tokens: int, step_ms: float = 0.0,
             if engine.scheduler.computed_tokens - computed == streams == len(engine.scheduler.running):
                 times.append((backend.host_seconds, time.thread_time() - start, backend.idle_seconds))
     gc.unfreeze()
-    inner, whole, idle = zip(*times, strict=True)
+    inner, whole, idle = zip(*times[1:], strict=True)  # before the first, the prompts ran without graphs
     return StepTimes(statistics.median(inner) * 1e3, statistics.median(whole) * 1e3, statistics.mean(idle) * 1e3)
 
 
