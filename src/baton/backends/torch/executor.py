@@ -24,7 +24,7 @@ from baton.backends.torch.kernels import Kernels, linear
 from baton.backends.torch.operations import LOWERINGS
 from baton.backends.torch.program import TorchProgram
 from baton.backends.torch.sampling import Sample
-from baton.backends.torch.transfers import Download, Moment, upload
+from baton.backends.torch.transfers import Moment, Readback, upload
 from baton.backends.torch.weights import Dense, DeviceMatrix
 from baton.request.generation import Sampling
 
@@ -62,9 +62,8 @@ class TorchExecutor(Executor):
 
     def prepare(self, record: Recorder) -> None:
         """Record the graphs, if the network allows. That compiles the kernels, so no request waits for the compiler."""
-        if not self.queues:
+        if self._head is None or not self.queues:
             return
-        assert self._head
         with _on(self._device):
             self._graphs = StepGraphs(self._program, record)
             hidden = torch.zeros((_LOGIT_ROWS, self._head.columns), dtype=self._dtype, device=self._device)
@@ -79,20 +78,18 @@ class TorchExecutor(Executor):
         return launched.wait()[0]
 
     def launch(self, step: Step, progress: Callable[[], None] | None = None) -> Launched:
-        serve: Callable[[], _Read] = lambda: list  # noqa: E731
-        if spans := step.spans:
-            arrays = SpanArrays.of(spans)
-            unread = self._find_unread(spans, arrays)
+        spans, arrays = step.spans, SpanArrays.of(step.spans)
+        unread = self._find_unread(spans, arrays)
+        if spans:
             self._check(spans, arrays)
         with _on(self._device):
             began = Moment(self._device)
             for copy in step.before:
                 self._cache.copy(copy)
-            if spans:
-                serve = partial(self._serve, spans, arrays, self._forward(spans, arrays, unread, progress))
-                for copy in step.after:
-                    self._cache.copy(copy)
-        return _Queued(self._device, began, serve)
+            hidden = self._forward(spans, arrays, unread, progress) if spans else None
+            for copy in step.after:
+                self._cache.copy(copy)
+        return _Queued(self._device, began, partial(self._serve, spans, arrays, hidden))
 
     def add_adapter(self, name: str, adapter: Adapter) -> None:
         self._program.adapters[name] = adapter
@@ -127,7 +124,9 @@ class TorchExecutor(Executor):
             tokens.index_copy_(0, rows, chosen[draws].clamp_(min=0).int())  # a draw that failed is -1
         return run()
 
-    def _serve(self, spans: Sequence[Span], arrays: SpanArrays, hidden: Tensor) -> _Read:
+    def _serve(self, spans: Sequence[Span], arrays: SpanArrays, hidden: Tensor | None) -> _Read:
+        if hidden is None:  # only copies, which leave the last draws for the next step
+            return list
         draws, ends = [draw for span in spans for draw in span.draws], arrays.lengths.cumsum().tolist()
         self._check_wants(spans, draws)
         drawing = hidden
@@ -137,7 +136,7 @@ class TorchExecutor(Executor):
         self._samples = samples = self._draw(spans, draws, drawing) if draws else []
         self._last_draws = dict(zip([span.sequence for span in spans for _ in span.draws], count()))
         undrawn = {
-            index: Download(torch.cat([*self._outputs(hidden[end - span.outputs : end])]).float())
+            index: Readback(torch.cat([*self._outputs(hidden[end - span.outputs : end])]).float())
             for index, (span, end) in enumerate(zip(spans, ends, strict=True))
             if span.outputs and not span.draws
         }
@@ -145,8 +144,8 @@ class TorchExecutor(Executor):
         def read() -> list[Outcome]:
             drawn, at = [each for sample in samples for each in sample.read()], 0
             outcomes: list[Outcome] = [drawn[at : (at := at + len(span.draws))] for span in spans]
-            for index, download in undrawn.items():
-                outcomes[index] = download.read()[0].numpy()
+            for index, readback in undrawn.items():
+                outcomes[index] = readback.read()[0].numpy()
             return outcomes
 
         return read

@@ -11,7 +11,7 @@ from torch import Tensor
 from baton.backends.step import Draw, Drawn
 from baton.backends.torch.draws import LARGE, ONE, DrawTable
 from baton.backends.torch.kernels import Kernels
-from baton.backends.torch.transfers import Download, upload
+from baton.backends.torch.transfers import Readback, upload
 from baton.request.events import Logprob
 
 _SCORED_ROWS = 64  # at once: each takes several copies of its logits, in 64 bits
@@ -28,7 +28,7 @@ class Sample:
         self._draws, self.chosen = draws, logits.new_empty(len(draws), dtype=torch.int64)
         weights = logits.new_empty((len(draws), tokens), dtype=torch.int64) if processed else None
         kernels.choose(logits, table, self.chosen, weights)
-        self._scores: list[tuple[list[int], Download]] = []
+        self._scores: list[tuple[list[int], Readback]] = []
         for rows, source, score in ((raw, logits, _raw), (processed, weights, _processed)):
             for start in range(0, len(rows), _SCORED_ROWS):
                 assert source is not None
@@ -37,8 +37,8 @@ class Sample:
                 values, most = source[index], max(draws[row].logprobs or 0 for row in some)
                 top = _likeliest(values[:, :tokens].float(), most)
                 listed = torch.cat((self.chosen[index, None].clamp(min=0), top), dim=1)
-                self._scores.append((some, Download(listed, *score(values, listed))))
-        self._ids = Download(self.chosen)
+                self._scores.append((some, Readback(listed, *score(values, listed))))
+        self._ids = Readback(self.chosen)
 
     def read(self) -> list[Drawn]:
         draws, (ids,) = self._draws, self._ids.lists()

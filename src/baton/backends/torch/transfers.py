@@ -38,7 +38,7 @@ class Moment:
         return float(earlier._event.elapsed_time(self._event)) / 1e3
 
 
-class Download:
+class Readback:
     """Tensors as they are at this point of the queue. Reading them waits for nothing that is queued later."""
 
     def __init__(self, *tensors: Tensor) -> None:
