@@ -232,6 +232,28 @@ def test_one_that_waits_for_pages_does_not_shut_out_those_before_it_in_its_own_c
     assert sim.ended == [younger, elder]
 
 
+def test_nobody_is_preempted_for_a_newcomer_that_would_still_not_fit():
+    sim = Simulation(pages=9, step_tokens=200)
+    sim.add([1] * 70, 8, client="a")
+    sim.add([2] * 5, 8, client="a")
+    sim.step()
+    sim.add([3] * 70, client="b")
+    sim.finish()
+    assert sim.scheduler.preemptions == 0
+
+
+def test_steps_that_preempt_still_make_progress_when_planned_ahead():
+    """A lease holds what the newcomer lacks, so each step displaces a reply for nothing."""
+    sim = Simulation(pages=12, step_tokens=200, ahead=True)
+    sim.pool.acquire(lease := PageTable(), [], 5 * PAGE_TOKENS, 0)
+    replies = [sim.add([index] * 3, 12, client="a") for index in range(3)]
+    sim.step()
+    sim.add([9] * 100, client="b")
+    assert sim.steps_until(lambda: len(sim.ended) == len(replies)) <= 16
+    sim.pool.release(lease, [], 0)
+    sim.finish()
+
+
 def test_the_audit_notices_a_lost_page_and_a_wrong_count():
     pool, table = PagePool(4), PageTable()
     pool.acquire(table, [], 20, 0)

@@ -81,7 +81,8 @@ class Admission(Generic[S]):
         call = min(shut_out, key=lambda call: (call.client in clients, call.priority, call.arrival))
         sequence: S = next(iter(call.waiting))
         owner = attrgetter("call" if call.client in clients else "client")
-        kept = {owner(each): len(each.table.pages) + 1 for each in self.running}  # each keeps one sequence
+        youngest_first = sorted(self.running, key=attrgetter("arrival"), reverse=True)
+        kept = {owner(each): len(each.table.pages) + 1 for each in youngest_first}  # each keeps its oldest sequence
         if pages_for(sequence.target) + sum(kept.values()) > self.pool.size:
             return None
         before = self.preemptions

@@ -46,3 +46,4 @@ class Plan(Generic[S]):
     cost: float = 0.0
     prompt_tokens: int = 0
     wants_drafts: bool = False
+    preempted: bool = False  # someone, to make its room

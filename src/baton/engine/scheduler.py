@@ -34,17 +34,22 @@ class Scheduler(Admission[S], Generic[S]):
 
     @property
     def may_plan_ahead(self) -> bool:
-        """A draft follows tokens that are known, and a recurrent state cannot take back a token too many."""
-        return not (self.latest.wants_drafts or self.rules.recurrent)
+        """A draft follows tokens that are known, and a recurrent state cannot take back a token too many.
+
+        A preemption drops work that is under way, so one in every step could keep all from advancing.
+        """
+        return not (self.latest.wants_drafts or self.rules.recurrent or self.latest.preempted)
 
     def plan(self, start_new: bool = True) -> Step | None:
         """None if there is nothing to do."""
         self.latest = plan = Plan[S](self.latest.number + 1, ahead=bool(self._uncommitted))
         if plan.ahead:
             self._anticipate(self._uncommitted[0])
+        preemptions = self.preemptions
         self.grow()
         if newcomer := self.make_room(start_new):
             plan.works[newcomer] = Work(newcomer.computed, newcomer.computed)
+        plan.preempted = self.preemptions > preemptions
         replies, reading = list[S](), list[S]()
         for sequence in self.running:
             if (left := sequence.target - sequence.computed) > 0:
