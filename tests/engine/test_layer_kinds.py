@@ -107,8 +107,9 @@ def test_a_hand_off_and_a_drain_bring_the_state(start, model, monkeypatch, backe
     second.ask(RemoteSend, tokens, 0, third.ask(PrepRecv, "lease", tokens).lease)
     rest = third.run(replace(request, output=begun.token_ids), "lease")
     assert begun.logprobs + rest.logprobs == whole.logprobs
-    drained_at = len(begun.token_ids)  # 10 if a step was under way
-    assert [engine.status.computed_tokens for engine in (first, second, third)] == [74, drained_at, 16 - drained_at]
+    planned_ahead = second.engine._runner.executor.queues  # a drain ends that step too
+    computed = [engine.status.computed_tokens for engine in (first, second, third)]
+    assert computed == ([74, 10, 6] if planned_ahead else [74, 9, 7])
 
 
 def test_drafts_are_taken_back(start, model, alone, monkeypatch):
