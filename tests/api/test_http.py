@@ -113,7 +113,7 @@ TEXT = '{"text": "café", "count": 2}'
         (TEXT.encode("cp1252"), {"content_type": "application/json; charset=windows-1252"}),
         (f"\r\n {TEXT}\r\n\r\n".encode(), {}),
         (f"'{TEXT}'".encode(), {}),
-        (gzip.compress(TEXT.encode()), {"content_encoding": "gzip"}),
+        (gzip.compress(TEXT.encode(), mtime=0), {"content_encoding": "gzip"}),
         ([TEXT[:9].encode(), TEXT[9:].encode()], {}),
         (b'{"text": "caf\\u00e9", "count": 2.0, "unknown": {"a": []}}', {}),
         (b'{"text": "caf\\u00e9", "count": "2"}', {}),
@@ -212,7 +212,7 @@ def test_nesting_counts_levels_not_brackets(site):
     [
         (b" " * (20 * LIMIT), {"connection": "close"}),
         ([b" " * LIMIT] * 20, {}),
-        (gzip.compress(b" " * (20 * LIMIT)), {"content_encoding": "gzip"}),
+        (gzip.compress(b" " * (20 * LIMIT), mtime=0), {"content_encoding": "gzip"}),
     ],
     ids=["declared", "chunked", "compressed"],
 )
