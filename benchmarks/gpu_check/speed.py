@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -58,7 +59,8 @@ class Loads:
     def _decoding(self, streams: int, context: int, sampling: Sampling) -> list[Span]:
         size, text = len(pages_of(context)), random_tokens(context, self.shape.vocab)
         draws = [[Draw(sampling, index, context, text)] for index in range(min(streams, self._pages // size))]
-        return [Span([n], context - 1, pages_of(context, n * size), 1, one, sequence=n) for n, one in enumerate(draws)]
+        tables = [array("i", pages_of(context, n * size)) for n in range(len(draws))]  # as an engine keeps them
+        return [Span([n], context - 1, tables[n], 1, one, sequence=n) for n, one in enumerate(draws)]
 
 
 def measure(device: str, quantize: str = "none") -> Iterator[dict]:
