@@ -14,7 +14,7 @@ from baton.request.generation import Sampling
 UNREAD = -1  # as a span's only token: the last that its sequence drew in the step before, which may still be running
 
 
-# Each step makes one of these two for each stream, and a `Struct` takes a quarter of a dataclass's time to make.
+# Each step makes one of these two for each stream, and a `Struct` takes a third of a dataclass's time to make.
 class Draw(Struct, gc=False):
     """How to choose, or only score, the token after one output row."""
 

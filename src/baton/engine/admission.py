@@ -2,15 +2,13 @@
 
 from collections.abc import Hashable
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic
 
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.step import Copy
 from baton.engine.fairness import displaced_by, first_to_yield
 from baton.engine.pool import PagePool, pages_for
-from baton.engine.sequence import ClientCall, Sequence
-
-S = TypeVar("S", bound=Sequence)
+from baton.engine.sequence import ClientCall, S
 
 _SAVE_EVERY = 512  # tokens of a prompt, while states are to spare
 _SHORTEST_SAVED = 2 * PAGE_TOKENS

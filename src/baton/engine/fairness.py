@@ -8,10 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import zip_longest
 from typing import TypeVar
 
-from baton.engine.sequence import ClientCall, Sequence
+from baton.engine.sequence import ClientCall, S, Sequence
 
 T = TypeVar("T")
-S = TypeVar("S", bound=Sequence)
 
 
 def take_turns(replies: Iterable[S]) -> Iterator[S]:

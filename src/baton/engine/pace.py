@@ -37,6 +37,7 @@ class Costs:
         return cls(attend / unit, network.cache_shape.token_bytes * _BYTE_OF_KV / unit, head / unit)
 
     def span(self, start: float, tokens: int, outputs: int) -> float:
+        """It is linear in `start`, which lets the scheduler price many replies with one call."""
         return tokens * (1 + self.attend * (start + tokens / 2)) + self.read * start + self.output * outputs
 
 

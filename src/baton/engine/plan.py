@@ -1,15 +1,13 @@
 """What a step may hold, and the scheduler's record of one step, from its planning to its commit."""
 
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic
 
 from msgspec import Struct
 
 from baton.backends.step import Span
 from baton.engine.pace import Costs
-from baton.engine.sequence import Draft, Sequence
-
-S = TypeVar("S", bound=Sequence)
+from baton.engine.sequence import Draft, S
 
 
 @dataclass(frozen=True)

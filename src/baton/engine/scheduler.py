@@ -5,7 +5,7 @@ A step may be planned ahead, while the one before is under way. That one's `comm
 
 import math
 from collections import deque
-from typing import Generic, TypeVar
+from typing import Generic
 
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.step import Copy, Outcome, StateCopy, Step
@@ -14,9 +14,7 @@ from baton.engine.fairness import first_served, take_turns
 from baton.engine.pace import Pace
 from baton.engine.plan import Plan, StepRules, Work
 from baton.engine.pool import PagePool
-from baton.engine.sequence import ClientCall, Sequence
-
-S = TypeVar("S", bound=Sequence)
+from baton.engine.sequence import ClientCall, S, Sequence
 
 LONGEST_DRAFT = 23
 

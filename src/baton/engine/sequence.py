@@ -4,11 +4,12 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from baton.backends.step import UNREAD, Outcome, Span
 from baton.engine.pool import PageTable
 
+S = TypeVar("S", bound="Sequence")
 Draft = tuple[int, ...]
 
 _arrivals = itertools.count()

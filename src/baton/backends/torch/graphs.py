@@ -49,7 +49,7 @@ class StepGraphs:
         self._buffers = [torch.zeros(largest, dtype=torch.int32, device=program.cache.device) for _ in program.rings]
         self._replays: dict[int, Replay] = {}
         for layout in reversed(self._layouts):  # the smaller ones reuse the memory of the larger
-            self._load([], SpanArrays.of([]), layout)  # only padding, so recording leaves the cache alone
+            self._fill_buffers([], SpanArrays.of([]), layout)  # only padding, so recording leaves the cache alone
             self._replays[layout.rows] = record(partial(program.run, [layout.view(each) for each in self._buffers]))
 
     def cover(self, arrays: SpanArrays) -> bool:
@@ -59,10 +59,10 @@ class StepGraphs:
         """The step's tokens on the device, and what runs it. The result of that is good until the next run."""
         rows = len(arrays.tokens)
         layout = self._layouts[bisect_left(SIZES, rows)]
-        self._load(spans, arrays, layout)
+        self._fill_buffers(spans, arrays, layout)
         return self._buffers[0][:rows], lambda: self._replays[layout.rows]()[:rows]
 
-    def _load(self, spans: Sequence[Span], arrays: SpanArrays, layout: Layout) -> None:
+    def _fill_buffers(self, spans: Sequence[Span], arrays: SpanArrays, layout: Layout) -> None:
         for buffer, packed in zip(self._buffers, self._program.pack(spans, arrays, layout), strict=True):
             buffer[: len(packed)].copy_(staged(packed, buffer.device), non_blocking=True)
 

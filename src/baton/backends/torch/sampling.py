@@ -18,7 +18,7 @@ _SCORED_ROWS = 64  # at once: each takes several copies of its logits, in 64 bit
 
 
 class Sample:
-    """The draws from some rows of logits, in the device's queue. Ids beyond the table's counts are never listed."""
+    """Draws from rows of logits, in the device's queue. Ids beyond the table's counts are never chosen or listed."""
 
     def __init__(self, kernels: Kernels, logits: Tensor, draws: Sequence[Draw], table: DrawTable) -> None:
         tokens, scored = table.counts.shape[1], [row for row, draw in enumerate(draws) if draw.logprobs is not None]
