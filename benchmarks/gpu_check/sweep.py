@@ -13,11 +13,12 @@ import torch
 from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.ops import Attend, Operation
 from baton.backends.step import Span
-from baton.backends.torch.batch import LANES, Layout, SpanArrays
+from baton.backends.torch.batch import LANES, Layout
 from baton.backends.torch.weights import Dense
 from benchmarks.gpu_check.model import ModelShape, open_device, pages_of
 from benchmarks.gpu_check.speed import seconds
 from tests.backends.torch.device import interpreter_fault
+from tests.backends.torch.rows import rows_of
 
 # By the step's tokens: a tile's tokens and outputs, warps, and stages.
 TILES = {
@@ -75,10 +76,9 @@ def _attention(shape: ModelShape, most: int | None) -> Iterator[dict]:
         pages = len(pages_of(end))
         spans = [Span([0] * tokens, end - tokens, pages_of(end, index * pages), 0) for index in range(streams)]
         layout = Layout(streams * tokens, LANES // (shape.heads // shape.kv_heads))
-        rows = layout.view(torch.tensor(layout.pack(SpanArrays.of(spans))))
         cache = torch.randn(2, streams * pages * PAGE_TOKENS, shape.kv_heads, size, dtype=torch.float16)
         qkv, out = torch.randn(layout.rows, shape.width + 2 * shape.kv_width), torch.empty(layout.rows, shape.width)
-        run = partial(attention.attend, qkv, layer, {}, rows, cache, out)
+        run = partial(attention.attend, qkv, layer, {}, rows_of(spans, layout, cache.device), cache, out)
         settings = {loop: patch.dict(attention.LOOPS, {False: attention.KeyLoop(*loop)}) for loop in KEY_LOOPS[:most]}
         yield _compare(f"attention, {streams} x {tokens} tokens up to {end}", run, out, settings)
 

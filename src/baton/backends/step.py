@@ -41,7 +41,7 @@ class Span(Struct, gc=False):
 
     tokens: list[int]
     start: int  # position of tokens[0]
-    pages: Sequence[int]
+    pages: Sequence[int]  # a backend may keep an `array` from step to step, so no page of one is ever replaced
     outputs: int
     draws: Sequence[Draw] = ()
     state: int = -1  # where the sequence's state is, if the network has one. It is updated in place

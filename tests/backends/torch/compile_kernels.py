@@ -1,4 +1,6 @@
-"""Compiles the Triton kernels for a GPU that need not be there: python compile_kernels.py CAPABILITY
+"""Compiles the Triton kernels for a GPU that need not be there.
+
+    python -m tests.backends.torch.compile_kernels CAPABILITY
 
 The real launchers run on tensors of real shapes, with only the launch itself left out.
 Prints one JSON line a kernel.
@@ -19,10 +21,11 @@ from triton.runtime.jit import JITFunction
 from baton.backends.ops import Attend, Operation, Rope
 from baton.backends.step import Draw, Span
 from baton.backends.torch import triton_kernels
-from baton.backends.torch.batch import Layout, SpanArrays
+from baton.backends.torch.batch import Layout
 from baton.backends.torch.draws import DrawTables
 from baton.backends.torch.weights import Dense, Packed
 from baton.request.generation import Sampling
+from tests.backends.torch.rows import rows_of
 
 
 class AbsentGpu:
@@ -76,8 +79,7 @@ def choose(tokens):
 
 
 def attend(heads, kv_heads, size, **extras):
-    layout = Layout(1, 1)
-    batch = layout.view(torch.from_numpy(layout.pack(SpanArrays.of([Span([0], 0, [0], 1)]))))
+    batch = rows_of([Span([0], 0, [0], 1)], Layout(1, 1), torch.device("cpu"))
     qkv, out = empty(1, (heads + 2 * kv_heads) * size), empty(1, heads * size, dtype=torch.bfloat16)
     cache = empty(2, 16, kv_heads, size, dtype=torch.float16)
     vectors = {"frequencies": empty(size // 2), "query_norm": empty(size), "key_norm": empty(size)}

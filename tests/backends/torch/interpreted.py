@@ -7,12 +7,13 @@ import torch
 from baton.backends.ops import Attend, Operation, Rope
 from baton.backends.step import Span
 from baton.backends.torch import batch, reference, triton_kernels
-from baton.backends.torch.batch import LANES, Layout, SpanArrays
+from baton.backends.torch.batch import LANES, Layout
 from baton.backends.torch.triton_kernels import attention, sampler
 from baton.backends.torch.weights import Dense, upload_parts
 from baton.checkpoints.weights import Quantized
 from tests.backends.torch.device import DEVICE, torch_backend
 from tests.backends.torch.draws import mixed_draws, sample_with
+from tests.backends.torch.rows import rows_of
 from tests.support.logits import baton_logits, divergence, random_tokens
 from tests.support.models import write_tiny_llama
 
@@ -97,7 +98,7 @@ def test_a_gated_matmul_has_the_bits_of_its_two_steps(tokens):
 
 def attend(kernels, layer, qkv, spans, cache, padding=0):
     layout = Layout(len(qkv) + padding, LANES // (layer.heads // layer.kv_heads))
-    rows = layout.view(torch.tensor(layout.pack(SpanArrays.of(spans))))
+    rows = rows_of(spans, layout, qkv.device)
     arrays = vars(layer) | (vars(layer.rope) if layer.rope else {})
     vectors = {name: torch.tensor(each) for name, each in arrays.items() if isinstance(each, np.ndarray)}
     out = torch.zeros(layout.rows, layer.width)

@@ -33,7 +33,8 @@ def test_kernels_equal_the_reference():
 
 
 def test_kernels_compile_for_sm_90_without_spills():
-    kernels = [json.loads(line) for line in run_python(HERE / "compile_kernels.py", "90", interpret=False).splitlines()]
+    printed = run_python("-m", "tests.backends.torch.compile_kernels", "90", interpret=False)
+    kernels = [json.loads(line) for line in printed.splitlines()]
     assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
         assert kernel["spills"] == 0, kernel

@@ -1,6 +1,5 @@
 """A step's spans as one array of integers, so that a single copy takes them to the device."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -24,28 +23,19 @@ Integers = NDArray[np.int32]
 
 class SpanArrays(NamedTuple):
     tokens: NDArray[np.int64]  # of all spans, one after another
-    pages: Integers  # likewise
     starts: NDArray[np.int64]  # these three by span
     lengths: NDArray[np.int64]
     page_counts: NDArray[np.int64]
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "SpanArrays":
-        """The engine's pages are arrays already, so no Python integer is read for them."""
         tokens = [span.tokens for span in spans]
-        pages = [each if type(each := span.pages) is array else array("i", each) for span in spans]
         return cls(
             np.fromiter(chain.from_iterable(tokens), np.int64),
-            np.frombuffer(b"".join(pages), np.int32),
             np.fromiter([span.start for span in spans], np.int64, len(spans)),
             np.fromiter(map(len, tokens), np.int64, len(spans)),
-            np.fromiter(map(len, pages), np.int64, len(spans)),
+            np.fromiter([len(span.pages) for span in spans], np.int64, len(spans)),
         )
-
-    def in_rings(self, spans: Sequence[Span], ring_pages: int) -> "SpanArrays":
-        states = np.array([span.state for span in spans], np.int64)
-        within = _offsets(self.page_counts) % ring_pages
-        return self._replace(pages=((states * ring_pages).repeat(self.page_counts) + within).astype(np.int32))
 
 
 @dataclass(frozen=True)
@@ -72,22 +62,23 @@ class StepRows:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a `StepRows` lies in the array. Tokens come first. Pages come last, so their number moves nothing."""
+    """Where a `StepRows` lies in the array. Tokens come first. Its pages lie elsewhere."""
 
     rows: int
     tile_tokens: int
 
-    def size(self, pages: int) -> int:
-        return 10 * self._stride + 4 * SPARE_PARTS + 4 + max(pages, 1)
+    @property
+    def size(self) -> int:
+        return 10 * self._stride + 4 * SPARE_PARTS + 1
 
-    def pack(self, spans: SpanArrays) -> Integers:
-        packed = np.zeros(self.size(len(spans.pages)), np.int32)
-        by_row, by_tile, count, pages = self._sections(packed)
-        within, lengths = _offsets(spans.lengths), spans.lengths
+    def pack(self, spans: SpanArrays, pages: Integers, begins: NDArray[np.int64]) -> Integers:
+        """`begins` says where each span's table lies in `pages`."""
+        packed = np.zeros(self.size, np.int32)
+        by_row, by_tile, count = self._sections(packed)
+        within, lengths = offsets(spans.lengths), spans.lengths
         positions = spans.starts.repeat(lengths) + within
-        tables = (spans.page_counts.cumsum() - spans.page_counts).repeat(lengths)
-        slots = spans.pages[tables + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        pages[: len(spans.pages)] = spans.pages
+        tables = begins.repeat(lengths)
+        slots = pages[tables + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
         by_row[2], by_row[3] = -1, _ALL_SPLITS
         by_row[:3, : len(within)] = spans.tokens, positions, slots
 
@@ -109,21 +100,21 @@ class Layout:
         count[0] = tiles
         return packed
 
-    def view(self, packed: Tensor) -> StepRows:
-        by_row, by_tile, count, pages = self._sections(packed)
-        return StepRows(*[*by_row[:, : self.rows], *by_tile, count[:1], pages])
+    def view(self, packed: Tensor, pages: Tensor) -> StepRows:
+        by_row, by_tile, count = self._sections(packed)
+        return StepRows(*[*by_row[:, : self.rows], *by_tile, count, pages])
 
     @property
     def _stride(self) -> int:
         return self.rows + -self.rows % 4  # Triton compiles a kernel again for a pointer not aligned to 16 bytes
 
-    def _sections(self, packed: Any) -> tuple[Any, Any, Any, Any]:
+    def _sections(self, packed: Any) -> tuple[Any, Any, Any]:
         tiles, count = 6 * self._stride, 10 * self._stride + 4 * SPARE_PARTS
         by_row, by_tile = packed[:tiles].reshape(6, -1), packed[tiles:count].reshape(4, -1)
-        return by_row, by_tile, packed[count : count + 4], packed[count + 4 :]
+        return by_row, by_tile, packed[count : count + 1]
 
 
-def _offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """0 up to each length, one after another."""
-    offsets: NDArray[np.int64] = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
-    return offsets
+    within: NDArray[np.int64] = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    return within

@@ -16,7 +16,7 @@ from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.network import Adapter, Network
 from baton.backends.ops import Embed
 from baton.backends.step import UNREAD, Draw, Outcome, Span, Step
-from baton.backends.torch.batch import SpanArrays
+from baton.backends.torch.batch import Layout, SpanArrays
 from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.draws import DrawTables
 from baton.backends.torch.graphs import SIZES, Recorder, StepGraphs, can_record
@@ -55,6 +55,8 @@ class TorchExecutor(Executor):
         self._dtype = _activation_type(network, self._device)
         self._program = TorchProgram(network, LOWERINGS, kernels, self._dtype, cache)
         self._draw_tables = DrawTables(min(tokens, network.output_width), self._device)
+        longest_table = min(-(-network.context // PAGE_TOKENS), cache.pages)
+        self._page_tables = self._program.page_tables(SIZES[-1] * longest_table)
         self._graphs: StepGraphs | None = None
         self._samples: list[Sample] = []  # of the last step
         self._last_draws: dict[int, int] = {}  # each sequence's last among those
@@ -65,7 +67,7 @@ class TorchExecutor(Executor):
         if self._head is None or not self.queues:
             return
         with _on(self._device):
-            self._graphs = StepGraphs(self._program, record)
+            self._graphs = StepGraphs(self._program, self._page_tables, record)
             hidden = torch.zeros((_LOGIT_ROWS, self._head.columns), dtype=self._dtype, device=self._device)
             for rows in (size for size in SIZES if size <= _LOGIT_ROWS):
                 linear(self._kernels, hidden[:rows], self._head)
@@ -84,9 +86,10 @@ class TorchExecutor(Executor):
             self._check(spans, arrays)
         with _on(self._device):
             began = Moment(self._device)
+            forward = self._load(spans, arrays, unread, progress) if spans else None
             for copy in step.before:
                 self._cache.copy(copy)
-            hidden = self._forward(spans, arrays, unread, progress) if spans else None
+            hidden = forward() if forward else None
             for copy in step.after:
                 self._cache.copy(copy)
         return _Queued(self._device, began, partial(self._serve, spans, arrays, hidden))
@@ -109,20 +112,24 @@ class TorchExecutor(Executor):
         arrays.tokens[rows[unread]] = 0
         return np.array([rows[unread], draws], np.int64)
 
-    def _forward(
+    def _load(
         self, spans: Sequence[Span], arrays: SpanArrays, unread: NDArray[np.int64], progress: Callable[[], None] | None
-    ) -> Tensor:
+    ) -> Callable[[], Tensor]:
+        """Put the spans on the device, which leaves the cache alone, and return their forward pass."""
+        pages = int(arrays.page_counts.sum())
+        tables = self._page_tables if pages <= self._page_tables.size else self._program.page_tables(pages)
+        tables.load(spans, arrays)
         adapted = self._program.adapters and any(span.adapter for span in spans)
-        if self._graphs is not None and self._graphs.cover(arrays) and not adapted:
-            tokens, run = self._graphs.load(spans, arrays)
+        if self._graphs is not None and self._graphs.cover(arrays, tables) and not adapted:
+            tokens, run = self._graphs.load(arrays)
         else:
-            batches = self._program.batches_of(spans, arrays)
+            batches = tables.batches(arrays, Layout(len(arrays.tokens), self._program.tile_tokens))
             tokens, run = batches[0].tokens, partial(self._program.run, batches, spans, progress)
         if unread.size:
             rows, draws = upload(unread, self._device)
             chosen = torch.cat([each.chosen for each in self._samples])
             tokens.index_copy_(0, rows, chosen[draws].clamp_(min=0).int())  # a draw that failed is -1
-        return run()
+        return run
 
     def _serve(self, spans: Sequence[Span], arrays: SpanArrays, hidden: Tensor | None) -> _Read:
         if hidden is None:  # only copies, which leave the last draws for the next step
@@ -169,14 +176,14 @@ class TorchExecutor(Executor):
 
     def _check(self, spans: Sequence[Span], arrays: SpanArrays) -> None:
         """On a GPU a bad index would end every request, or quietly read another's memory."""
-        tokens, pages, starts, lengths, page_counts = arrays
+        tokens, starts, lengths, page_counts = arrays
         ends, cache, network = starts + lengths, self._cache, self._network
         if starts.min() < 0 or lengths.min() < 1 or ends.max() > network.context:
             raise ValueError("a span is empty, or lies beyond the context")
         if tokens.min() < 0 or tokens.max() >= network.vocab_size:
             raise ValueError("a token id lies outside the vocabulary")
-        if (page_counts * PAGE_TOKENS < ends).any() or pages.min() < 0 or pages.max() >= cache.pages:
-            raise ValueError("a span has too few pages, or one outside the cache")
+        if (page_counts * PAGE_TOKENS < ends).any():
+            raise ValueError("a span has too few pages")
         if cache.state_bytes and not all(0 <= span.state < cache.states for span in spans):
             raise ValueError("a span's state is outside the cache")
         if lengths.max() > cache.longest_span and network.cache_shape.has_windows:

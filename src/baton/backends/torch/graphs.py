@@ -1,18 +1,17 @@
 """Steps as CUDA graphs: one launch in place of several hundred."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from baton.backends import ops
-from baton.backends.layer_cache import PAGE_TOKENS
 from baton.backends.network import Network
-from baton.backends.step import Span
 from baton.backends.torch.batch import Layout, SpanArrays
 from baton.backends.torch.kernels import has_triton_kernel
+from baton.backends.torch.page_tables import PageTables
 from baton.backends.torch.program import TorchProgram
 from baton.backends.torch.transfers import staged
 
@@ -41,29 +40,30 @@ def can_record(network: Network) -> bool:
 class StepGraphs:
     """One recording a size. All read the same buffers, and a step is padded up to the next size."""
 
-    def __init__(self, program: TorchProgram, record: Recorder) -> None:
-        self._program = program
+    def __init__(self, program: TorchProgram, tables: PageTables, record: Recorder) -> None:
+        self._tables = tables
         self._layouts = [Layout(size, program.tile_tokens) for size in SIZES]
-        self._most_pages = SIZES[-1] * -(-program.network.context // PAGE_TOKENS)
-        largest = self._layouts[-1].size(self._most_pages)
+        largest, nothing = self._layouts[-1].size, SpanArrays.of([])
         self._buffers = [torch.zeros(largest, dtype=torch.int32, device=program.cache.device) for _ in program.rings]
         self._replays: dict[int, Replay] = {}
+        tables.load([], nothing)
         for layout in reversed(self._layouts):  # the smaller ones reuse the memory of the larger
-            self._fill_buffers([], SpanArrays.of([]), layout)  # only padding, so recording leaves the cache alone
-            self._replays[layout.rows] = record(partial(program.run, [layout.view(each) for each in self._buffers]))
+            self._fill_buffers(nothing, layout)  # only padding, so recording leaves the cache alone
+            batches = [*map(layout.view, self._buffers, tables.on_device)]
+            self._replays[layout.rows] = record(partial(program.run, batches))
 
-    def cover(self, arrays: SpanArrays) -> bool:
-        return len(arrays.tokens) <= SIZES[-1] and len(arrays.pages) <= self._most_pages
+    def cover(self, arrays: SpanArrays, tables: PageTables) -> bool:
+        return len(arrays.tokens) <= SIZES[-1] and tables is self._tables
 
-    def load(self, spans: Sequence[Span], arrays: SpanArrays) -> tuple[Tensor, Replay]:
+    def load(self, arrays: SpanArrays) -> tuple[Tensor, Replay]:
         """The step's tokens on the device, and what runs it. The result of that is good until the next run."""
         rows = len(arrays.tokens)
         layout = self._layouts[bisect_left(SIZES, rows)]
-        self._fill_buffers(spans, arrays, layout)
+        self._fill_buffers(arrays, layout)
         return self._buffers[0][:rows], lambda: self._replays[layout.rows]()[:rows]
 
-    def _fill_buffers(self, spans: Sequence[Span], arrays: SpanArrays, layout: Layout) -> None:
-        for buffer, packed in zip(self._buffers, self._program.pack(spans, arrays, layout), strict=True):
+    def _fill_buffers(self, arrays: SpanArrays, layout: Layout) -> None:
+        for buffer, packed in zip(self._buffers, self._tables.pack(arrays, layout), strict=True):
             buffer[: len(packed)].copy_(staged(packed, buffer.device), non_blocking=True)
 
 

@@ -13,10 +13,10 @@ from baton.backends.layer_cache import WindowKV
 from baton.backends.network import Adapter, Network, inputs_of
 from baton.backends.ops import Activate, Attend, Linear, Operation
 from baton.backends.step import Span
-from baton.backends.torch.batch import LANES, Integers, Layout, SpanArrays, StepRows
+from baton.backends.torch.batch import LANES, StepRows
 from baton.backends.torch.cache import TorchCache
 from baton.backends.torch.kernels import Kernels, Vectors
-from baton.backends.torch.transfers import upload
+from baton.backends.torch.page_tables import PageTables
 
 Lowering = Callable[[Any, "Pass"], Tensor]
 
@@ -54,13 +54,8 @@ class TorchProgram:
         self.rings = [0, *{layer.ring_pages(cache.longest_span) for layer in windows}]  # in pages. 0 is the pool
         self._lowerings = lowerings
 
-    def pack(self, spans: Sequence[Span], arrays: SpanArrays, layout: Layout) -> list[Integers]:
-        """The same rows for each of `rings`, with pages that lie in each span's ring of that size."""
-        return [layout.pack(arrays.in_rings(spans, size) if size else arrays) for size in self.rings]
-
-    def batches_of(self, spans: Sequence[Span], arrays: SpanArrays) -> list[StepRows]:
-        layout = Layout(len(arrays.tokens), self.tile_tokens)
-        return [layout.view(upload(packed, self.cache.device)) for packed in self.pack(spans, arrays, layout)]
+    def page_tables(self, size: int) -> PageTables:
+        return PageTables(self.rings, size, self.cache.pages, self.cache.device)
 
     def run(
         self,
