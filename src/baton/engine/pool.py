@@ -65,7 +65,7 @@ class PageTable:
     `pages` is replaced and never changed, so a step or a thread may keep the old one, and can tell by identity.
     """
 
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # replaced whole, as `Span.pages` asks
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # as a backend takes them
     shared: int = 0
     namespace: Namespace = ("", "")
     state: int = -1
