@@ -31,4 +31,5 @@ class Link(ABC):
         """A request that ended with `Draining` needs nothing more of the engine, which may now exit."""
 
     @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """For good. Work that still holds the engine, such as an update under way, gets `EngineLost` from then on."""

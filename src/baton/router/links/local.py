@@ -23,6 +23,7 @@ class LocalLink(Link):
     def __init__(self, name: str, transport: Transport, address: str) -> None:
         self._name, self._transport, self._address = name, transport, address
         self._caller: Caller[Reply] | None = None
+        self._closed = False
         self._parts = PartTable()  # of this connection
         self._ids = map(str, itertools.count())
 
@@ -72,11 +73,14 @@ class LocalLink(Link):
         """The engine outlives its front ends anyway."""
 
     async def close(self) -> None:
+        self._closed = True
         if self._caller:
             self._caller.close()
             self._caller = None
 
     async def _connect(self) -> None:
+        if self._closed:
+            raise self._stopped()
         caller = Caller[Reply](on_lost=self._on_lost)
         try:
             self._caller = await caller.open(self._transport, self._address, Reply, None)

@@ -173,6 +173,8 @@ class RemoteLink(Link):
                 return msgspec.json.decode(await response.read(), type=reply)
 
     async def _open(self, path: str, body: bytes | None) -> aiohttp.ClientResponse:
+        if self._session.closed:
+            raise EngineLost(f"{self._address.name} has left the fleet")
         ordinary = path.startswith("/engine/")
         response = await self._session.request(
             "GET" if body is None else "POST",
