@@ -59,6 +59,10 @@ class Server:
         """Standard output and standard error so far."""
         return self.log_path.read_text(errors="replace")
 
+    def show_log(self) -> None:
+        if "pytest" in sys.modules:  # which shows it only if the test failed
+            print(self.log[-8000:])
+
     @contextlib.contextmanager
     def open(
         self, path: str, body: Any = None, headers: Mapping[str, str] | None = None
@@ -69,6 +73,8 @@ class Server:
             headers = {"content-type": "application/json", **(headers or {})}
             connection.request("GET" if body is None else "POST", path, data, headers)
             with connection.getresponse() as response:
+                if response.status == 500:  # only the log has the cause, and a shared server's is shown too late
+                    self.show_log()
                 yield response
 
     def call(self, path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> tuple[int, Any]:
@@ -147,8 +153,7 @@ def running(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            if "pytest" in sys.modules:  # which shows it only if the test failed
-                print(server.log[-8000:])
+            server.show_log()
 
 
 def _under(ulimit: Sequence[str]) -> list[str]:
