@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.request.errors import Conflict, InvalidRequest
+from baton.request.errors import Conflict, InvalidRequest, SetupError
 from baton.rollouts import Engines
 from baton.rollouts.weights.names import ServedTensor, match_weights
 from tests.rollouts.support import KEY
@@ -173,6 +173,8 @@ def test_trl_samples_from_the_trainers_present_weights(server, tmp_path, lora):
         rollout_func=checked,
     )
     trainer.train()
+    with pytest.raises(SetupError, match="these prompts have images"):
+        function([[{"role": "user", "content": [{"type": "image", "image": "cat.png"}]}]], trainer)
     final = scores(server, model="trl" if lora else None)
     assert len(gaps) == 3 and max(gaps) < 0.02 and np.abs(np.subtract(final, before)).max() > 0.2
     np.testing.assert_allclose(final, trainers_scores(trainer.model), atol=0.02)

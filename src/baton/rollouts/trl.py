@@ -61,7 +61,8 @@ class _TrlRollouts(TrainerCallback):
         """TRL's sampler has repeated each prompt already, so each gets one completion."""
         if trainer is not self._trainer:
             self._attach(trainer)
-        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        # TRL has no public way to tokenize as it trains. Before 1.21, this also returns the images' tensors.
+        prompt_ids, images, *_ = trainer._tokenize_prompts(prompts)
         if images:
             raise SetupError("Baton serves text only, and these prompts have images")
         bodies = [self._body(ids, seed) for ids, seed in zip(prompt_ids, self._seeds(len(prompts)), strict=True)]
