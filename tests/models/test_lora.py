@@ -31,6 +31,10 @@ def save_adapter(folder, base, seed=0, **settings):
     model = peft.get_peft_model(
         AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), peft.LoraConfig(**settings)
     )
+    if settings["init_lora_weights"]:  # such a start adds nothing until it is trained
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
     return model
 
@@ -50,6 +54,7 @@ def adapters(tmp_path_factory):
         ("torch", "llama", {"target_modules": ["v_proj", "up_proj"], "use_rslora": True}),
         ("cpu", "llama", {"rank_pattern": {"k_proj": 9, "o_proj": 40}, "alpha_pattern": {r"1\.mlp\.down_proj": 20}}),
         ("cpu", "gpt2", {"fan_in_fan_out": True}),
+        *[("cpu", "llama", {"init_lora_weights": how}) for how in ("Gaussian", "eva", "orthogonal", "mica", "nora")],
     ],
 )
 def test_an_adapter_equals_the_merged_model(tmp_path, backend, family, settings):
@@ -122,6 +127,8 @@ def test_loading_replacing_and_unloading_while_requests_run(start, adapters):  #
         ({"peft_type": "IA3"}, "peft_type IA3"),
         ({"bias": "all"}, "bias 'all'"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        ({"init_lora_weights": "astra"}, "astra"),
+        ({"init_lora_weights": "not_yet_invented"}, "not_yet_invented"),
         ({"alpha_pattern": {"(": 1}}, "no regular expression"),
     ],
 )

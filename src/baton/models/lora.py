@@ -36,7 +36,8 @@ _NOT_IMPLEMENTED = (
     "alora_invocation_tokens",
     "arrow_config",
 )
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The others, such as PiSSA and Astra, rewrite the base's weights, and no tensor of the adapter shows that.
+_KEEPING_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class _AdapterSettings(Struct):
@@ -86,8 +87,8 @@ def _settings(source: str, config: dict[str, Any]) -> _AdapterSettings:
         refused.append(f"peft_type {settings.peft_type}")
     if settings.bias != "none":
         refused.append(f"bias {settings.bias!r}")
-    if str(settings.init_lora_weights).lower().startswith(_CHANGING_THE_BASE):
-        refused.append(f"init_lora_weights {settings.init_lora_weights!r}, which also changes the base's weights")
+    if str(settings.init_lora_weights).lower() not in _KEEPING_THE_BASE:
+        refused.append(f"init_lora_weights {settings.init_lora_weights!r}, which may also change the base's weights")
     if refused:
         raise InvalidRequest(f"the adapter {source} uses what Baton does not implement: {', '.join(refused)}")
     return settings
