@@ -250,6 +250,8 @@ def test_pages_and_states_move_as_bytes_and_as_copies(backend):
     np.testing.assert_array_equal(source.logits([span(21, 30, [PAGES[0], 63], state=2)]), expected)
     with pytest.raises(ValueError, match="outside"):
         cache.read([64], 0, 1)
+    with pytest.raises(ValueError, match="outside"):
+        cache.read_state(-1, 0, 1)
 
 
 def test_each_row_gets_its_own_adapter(backend):

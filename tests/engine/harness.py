@@ -2,10 +2,11 @@
 
 import itertools
 import random
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
@@ -136,6 +137,23 @@ class Driven:
     @property
     def status(self):
         return self.ask(GetStatus).status
+
+    @contextmanager
+    def sender_held_in(self, method: str):
+        """Takes turns until the sending thread is about to copy with that method of the cache, and keeps it there."""
+        cache, reached, let_go = self.engine._runner.cache, threading.Event(), threading.Event()
+        plain = getattr(cache, method)
+
+        def held(where, begin, end):
+            if end > begin:
+                reached.set()
+                assert let_go.wait(60)
+            return plain(where, begin, end)
+
+        with patch.object(cache, method, held):
+            self.until(reached.is_set)
+            yield cache
+            let_go.set()
 
     def stop(self) -> None:
         self.fleet.remove(self)

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -127,23 +126,13 @@ def test_kv_moves_while_neither_step_loop_turns(start, monkeypatch):
     assert decode.run(REQUEST, "lease") == start().run(REQUEST)
 
 
-def test_rows_whose_pages_were_taken_while_they_were_read_are_not_sent(start, monkeypatch):
+def test_rows_whose_pages_were_taken_while_they_were_read_are_not_sent(start):
     prefill, decode = start(kv_tokens=112), start()
-    cache, reading, overwritten = prefill.engine._runner.cache, threading.Event(), threading.Event()
-
-    def read(pages, begin, end, plain=cache.read):
-        if end > begin:
-            reading.set()
-            assert overwritten.wait(60)
-        return plain(pages, begin, end)
-
-    monkeypatch.setattr(cache, "read", read)
     send = prefill.begin(RemoteSend, TOKENS, 0, reserve(decode))
-    prefill.until(reading.is_set)
-    prefill.engine.scheduler.preempt(prefill.engine.scheduler.running[0])
-    prefill.engine.scheduler.pool.forget_cached()
-    cache.write(range(7), 0, np.zeros((112, cache.token_bytes), np.uint8))
-    overwritten.set()
+    with prefill.sender_held_in("read") as cache:
+        prefill.engine.scheduler.preempt(prefill.engine.scheduler.running[0])
+        prefill.engine.scheduler.pool.forget_cached()
+        cache.write(range(7), 0, np.zeros((112, cache.token_bytes), np.uint8))
     prefill.reply(send)
     assert decode.run(REQUEST, "lease") == start().run(REQUEST)
 

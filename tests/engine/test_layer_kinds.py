@@ -10,7 +10,7 @@ from baton import models
 from baton.backends import ops
 from baton.backends.network import Network
 from baton.engine.handoff import sender
-from baton.request.commands import Drain, PrepRecv, RemoteSend
+from baton.request.commands import Cancel, Drain, PrepRecv, RemoteSend
 from tests.engine.harness import prompt_of, request_of
 from tests.engine.test_invariance import REQUESTS
 from tests.engine.test_speculation import use_oracle
@@ -110,6 +110,20 @@ def test_a_hand_off_and_a_drain_bring_the_state(start, model, monkeypatch, backe
     planned_ahead = second.engine._runner.executor.queues  # a drain ends that step too
     computed = [engine.status.computed_tokens for engine in (first, second, third)]
     assert computed == ([74, 10, 6] if planned_ahead else [74, 9, 7])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("copying", ["read", "read_state"])
+def test_a_send_that_is_cancelled_during_a_copy_sends_no_more(start, model, backend, copying):
+    prefill, decode, reference = (start(model=model, backend=backend) for _ in range(3))
+    request, other = request_of(prompt_of(75), 16), prompt_of(20, 1)
+    tokens = request.prompt[:-1]
+    send = prefill.begin(RemoteSend, tokens, 0, decode.ask(PrepRecv, "lease", tokens).lease)
+    with prefill.sender_held_in(copying):
+        prefill.tell(Cancel(send))
+        prefill.turn()
+    prefill.ask(RemoteSend, other, 0, decode.ask(PrepRecv, "next", other).lease)  # it arrives after all of the first
+    assert decode.run(request, "lease") == reference.run(request)
 
 
 def test_drafts_are_taken_back(start, model, alone, monkeypatch):

@@ -97,6 +97,8 @@ class TorchCache:
         self._stream.synchronize()
 
     def _state_parts(self, state: int, begin: int, end: int) -> list[Tensor]:
+        if not 0 <= state < self.states:
+            raise ValueError("a state is outside the cache")
         parts, at = [], 0
         for part in self._by_state:
             parts.append(part[state, max(begin - at, 0) : max(end - at, 0)])

@@ -108,9 +108,11 @@ class Sender:
         self.alarm.clear()
         self._thread.check()
         for send in self._sends:
+            if not send.live:
+                continue  # its table is empty, and the thread, which may still be copying, would take an offer of it
             if send.reply:
                 self._jobs.end(send, send.reply)
-            elif send.live and send.welcomed and not send.scheduled:
+            elif send.welcomed and not send.scheduled:
                 send.scheduled = True
                 if send.sent < send.target:
                     self._jobs.scheduler.add(send)
