@@ -2,8 +2,10 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -20,6 +22,10 @@ import psutil
 
 BATON = [sys.executable, "-m", "baton"]
 _CRASH = re.compile(r"ERROR (\S+): \1 failed\nTraceback.{0,4000}", re.DOTALL)
+# From 32768 on, the kernel may give a port to any socket while its server starts. Each test process has its own share.
+_SHARE = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(20000 + _SHARE, 32768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_next_ports = itertools.islice(itertools.cycle(_PORTS), random.SystemRandom().randrange(len(_PORTS)), None)
 
 
 def wait_for(condition: Callable[[], Any], timeout: float = 60, what: str = "the condition") -> Any:
@@ -33,8 +39,10 @@ def wait_for(condition: Callable[[], Any], timeout: float = 60, what: str = "the
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in itertools.islice(_next_ports, len(_PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("there is no free port")
 
 
 def is_gone(process: psutil.Process) -> bool:
