@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from baton.request.errors import BatonError, Conflict, InvalidRequest, SetupError, Unauthorized
-from baton.rollouts import Engines, connect, fill
+from baton.rollouts import Engines, connect, fill, retries
+from baton.router.members.fleet import Fleet
 from tests.rollouts.support import KEY, address, queue_server
 from tests.support.models import tiny_llama, tiny_llama_arrays, write_tiny_llama
 from tests.support.servers import BATON, run_baton, running, wait_for
@@ -222,7 +223,23 @@ def test_a_sample_that_new_weights_cut_in_two_is_made_again(queue, server):
     np.testing.assert_array_equal(queue.get("cut")["logprobs"], queue.get("whole")["logprobs"])
 
 
-def test_a_run_waits_through_a_servers_restart_but_not_for_older_weights():
+@pytest.mark.parametrize(
+    ("checked", "says"),
+    [
+        (False, "weight version 7, and the engines now serve the older version 0"),
+        (True, "has weight version 0, and the fleet 7"),
+    ],
+    ids=["only samples tell of the update", "a health check does too"],
+)
+def test_a_run_waits_through_a_servers_restart_but_takes_no_older_weights(monkeypatch, caplog, checked, says):
+    versions, plain = set(), Fleet.learn
+
+    def learn(fleet, model, revisions):
+        if checked:
+            plain(fleet, model, revisions)
+        versions.update(revision.version for revision in revisions.values())
+
+    monkeypatch.setattr(Fleet, "learn", learn)
     serve, env = ("serve", tiny_llama(), "--threads", 1, "--kv-tokens", 4096), {"BATON_CLUSTER_KEY": KEY}
     with queue_server("--capacity", 1000) as small, connect(address(small)) as queue, ThreadPoolExecutor() as pool:
 
@@ -239,8 +256,11 @@ def test_a_run_waits_through_a_servers_restart_but_not_for_older_weights():
             Engines(second.url, KEY).update_weights(tiny_llama_arrays(1), version=7)
             while seen[-1][1] != 7:
                 seen.append(consume())
+            wait_for(lambda: 7 in versions)
         with running(*serve, port=first.port):
             while not filling.done():
+                if says in caplog.text:
+                    monkeypatch.setattr(retries, "RESTART_SECONDS", 0)
                 with (
                     contextlib.suppress(TimeoutError),
                     queue.take("p", "t", ["weight_version"], 1, timeout=0.1) as batch,
@@ -248,7 +268,7 @@ def test_a_run_waits_through_a_servers_restart_but_not_for_older_weights():
                     assert batch["weight_version"].tolist() == [7]
                     queue.clear("p", batch.rows)
         assert [group for group, _ in seen] == list(range(len(seen)))
-        assert "weight version 7, and the engines now serve the older version 0" in str(filling.exception())
+        assert says in str(filling.exception())
 
 
 def test_the_manuals_asynchronous_trainer_is_at_most_a_step_behind(queue, server):
